@@ -11,43 +11,65 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_flash
-from pallas_flash import check
 from pallas_flash.__main__ import main
-from pallas_flash.check import cases, worker
+from pallas_flash.check import cases, process, worker
 from tests import backends
 from tests.backends import INTERPRETED_BLACKWELL
 from tests.test_packaging import pip, source  # noqa: F401 (a fixture)
 
 SMALL = cases.Case("small", (1, 20, 24, 2, 1, 8), options={"is_causal": True})
 
-# Has two backends. The first passes one case, and then does as it is told.
+# Has three backends, the last in a round of its own. Case b does as it is told, and all others pass.
 WORKER = """
 import json, os, sys, time
-def send(message): print({mark!r} + json.dumps(message), flush=True)
+def send(answer): print({mark!r} + json.dumps(answer), flush=True)
+def note(event): print(event, sys.argv[2], file=open({log!r}, "a"), flush=True)
 passed = dict(passed=True, detail="fine")
 if sys.argv[1:] == []:
-    send(dict(fields=dict(device="a card"), cases=dict(first=["a", "b", "c"], second=["d"])))
-elif sys.argv[1] == "first":
-    send(passed)
+    rounds = [dict(first=["a", "b", "c"], second=["d"]), dict(last=["e"])]
+    send(dict(fields=dict(device="a card"), rounds=rounds, workers=3))
+    sys.exit()
+note("start")
+input()
+note("run")
+if sys.argv[2] == "b":
     {then}
 else:
     send(passed)
+note("end")
 """
 
 
-def report_with(then, monkeypatch, capsys, *arguments):
-    monkeypatch.setattr(check, "WORKER", (sys.executable, "-c", WORKER.format(mark=check.MARK, then=then)))
-    return main(["check", *arguments]), capsys.readouterr().out
+@pytest.fixture
+def report_with(monkeypatch, capsys, tmp_path):
+    def report(then, *arguments):
+        script = WORKER.format(mark=process.MARK, log=str(tmp_path / "log"), then=then)
+        monkeypatch.setattr(process, "WORKER", (sys.executable, "-S", "-c", script))
+        return main(["check", *arguments]), capsys.readouterr().out
+
+    return report
 
 
-def test_a_hang_is_a_failure_and_later_backends_still_run(monkeypatch, capsys):
+def test_workers_start_early_but_run_in_turn(report_with, tmp_path):
+    wait = f"while 'start d' not in open({str(tmp_path / 'log')!r}).read(): time.sleep(0.01)"
+    status, report = report_with(f"{wait}\n    send(passed)", "--timeout", "60")
+    assert status == 0 and report.endswith("All passed.\n")
+    events = (tmp_path / "log").read_text().splitlines()
+    turns = [f"{event} {case}" for case in "abcde" for event in ("run", "end")]
+    assert [event for event in events if not event.startswith("start")] == turns
+    assert events.index("end a") < events.index("start d") < events.index("end b")
+    assert events.index("end d") < events.index("start e")
+
+
+def test_a_hang_is_a_failure_and_later_backends_still_run(report_with, tmp_path):
     start = time.monotonic()
-    status, report = report_with("time.sleep(600)", monkeypatch, capsys, "--timeout", "3")
+    status, report = report_with("time.sleep(600)", "--timeout", "3")
     assert status == 1 and time.monotonic() - start < 60
     assert report.endswith(
-        "first\n  ok      a: fine\n  FAILED  b: still running at the time limit of 3 s\n  not run c\n\n"
-        "second\n  ok      d: fine\n\nFAILED: first\n"
+        "first\n  ok      a: fine\n  FAILED  b: still running at the time limit\n  not run c\n\n"
+        "second\n  ok      d: fine\n\nlast\n  ok      e: fine\n\nFAILED: first\n"
     )
+    assert "run c" not in (tmp_path / "log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -55,22 +77,45 @@ def test_a_hang_is_a_failure_and_later_backends_still_run(monkeypatch, capsys):
     [
         (
             "print('last words', flush=True); os.kill(os.getpid(), 9)",
-            "b: the process was ended by signal 9\n    | last",
+            "the process was ended by signal 9\n    | last words",
         ),
-        ("sys.exit(os.path.expanduser('~/file'))", "b: the process exited with 1\n    | ~/file"),
-        ("send(dict(passed=False, detail='wrong')); send(passed)", "FAILED  b: wrong\n  ok      c: fine"),
-        ("send(passed); send(passed); sys.exit(3)", "FAILED  exit: the process exited with 3"),
-        ("pass", "not run b"),
+        ("sys.exit(os.path.expanduser('~/file'))", "the process exited with 1\n    | ~/file"),
+        ("send(dict(passed=False, detail='wrong'))", "wrong"),
+        ("send(passed); sys.exit(3)", "the process exited with 3"),
+        ("pass", "the process exited without an answer"),
     ],
 )
-def test_other_failures(then, expected, monkeypatch, capsys, tmp_path):
+def test_other_failures(then, expected, report_with, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    status, report = report_with(then, monkeypatch, capsys)
-    assert status == 1 and expected in report and report.endswith("FAILED: first\n")
+    status, report = report_with(then)
+    assert f"  FAILED  b: {expected}\n  ok      c: fine" in report
+    assert status == 1 and report.endswith("FAILED: first\n")
+
+
+@pytest.mark.parametrize(
+    ("platform", "modes", "free", "expected"),
+    [
+        ("gpu", ["Default"], ["81000"], 8),
+        ("gpu", ["Default", "Default"], ["81000", "7000"], 3),
+        ("gpu", ["Default"], ["[N/A]"], 1),
+        ("gpu", ["Exclusive_Process"], ["81000"], 1),
+        ("gpu", [], [], 1),
+        ("tpu", [], [], 1),
+    ],
+)
+def test_only_as_many_workers_as_the_device_admits(platform, modes, free, expected, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(worker, "_ask_driver", {"compute_mode": modes, "memory.free": free}.get)
+    assert worker._room_for_workers(platform) == expected
+
+
+def test_kernels_that_have_never_run_come_last_and_alone(monkeypatch):
+    monkeypatch.setattr(worker, "_is_supported", lambda name: name != "hopper")
+    assert [list(names) for names in worker._rounds()] == [["ampere", "xla"], ["blackwell"]]
 
 
 def test_a_device_that_cannot_start_is_reported(monkeypatch, capsys):
-    monkeypatch.setattr(check, "WORKER", (sys.executable, "-c", "raise RuntimeError('no driver')"))
+    monkeypatch.setattr(process, "WORKER", (sys.executable, "-c", "raise RuntimeError('no driver')"))
     assert main(["check"]) == 1
     report = capsys.readouterr().out
     assert f"jax {jax.__version__}" in report and "RuntimeError: no driver" in report

@@ -1,88 +1,81 @@
 """`python -m pallas_flash check`: a report on this machine, fit to paste into a bug report.
 
 Whatever touches the device runs in another process, so a hang or a crash is one more line of the report.
+Each case has a process of its own. Several compile at once, which is most of the work, but they take turns
+on the device, so that a hang is blamed on the case that caused it.
 """
 
 import contextlib
 import importlib.metadata
-import json
 import os
 import platform
-import subprocess
-import sys
-import tempfile
-from typing import Any, NamedTuple
+import time
+from collections.abc import Sequence
 
-TIME_LIMIT = 600  # Seconds for one backend. Most of its time goes into compiling.
-WORKER = (sys.executable, "-m", "pallas_flash.check.worker")
-MARK = "pallas_flash check: "  # Starts the lines of a worker's output that are messages.
+from pallas_flash.check.process import Outcome, Worker
+
+TIME_LIMIT = 600  # Seconds for one backend, from when its turn comes.
 
 _PACKAGES = ("pallas-flash", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "numpy")
-_GRACE = 10  # Seconds for a killed worker to end. One that is stuck in the driver may never.
-_LAST_LINES = 12
-
-
-class Outcome(NamedTuple):
-    messages: list[Any]
-    failure: str | None  # How the worker ended, unless normally.
 
 
 def run(time_limit: float = TIME_LIMIT) -> bool:
     """Prints the report, and returns whether all is well."""
     _field("system", f"{platform.system()} {platform.machine()}, Python {platform.python_version()}")
     _field("packages", _versions())
-    messages, failure = _ask_worker([], time_limit)
+    with contextlib.closing(_Queue([()], width=1)) as queue:
+        machine, failure, _ = queue.run_next(time_limit)
     if failure is not None:
         _field("device", f"FAILED: {failure}")
         return False
-    [machine] = messages
     for name, text in machine["fields"].items():
         _field(name, text)
-    failed = [name for name, cases in machine["cases"].items() if not _check(name, cases, time_limit)]
+    failed = []
+    for backends in machine["rounds"]:
+        jobs = [(backend, case) for backend, cases in backends.items() for case in cases]
+        with contextlib.closing(_Queue(jobs, machine["workers"])) as queue:
+            failed += [name for name, cases in backends.items() if not _check(name, cases, queue, time_limit)]
     _say(f"\nFAILED: {', '.join(failed)}" if failed else "\nAll passed.")
     return not failed
 
 
-def _check(backend: str, cases: list[str], time_limit: float) -> bool:
+class _Queue:
+    """Jobs in the order of their turns. The first `width` have a worker, which is getting ready."""
+
+    def __init__(self, jobs: Sequence[tuple[str, ...]], width: int) -> None:
+        self._jobs, self._width = list(jobs), width
+        self._workers: list[Worker] = []
+
+    def run_next(self, seconds: float) -> Outcome:
+        for arguments in self._jobs[len(self._workers) : self._width]:
+            self._workers.append(Worker(*arguments))
+        outcome = self._workers[0].take_turn(seconds)
+        self.drop_next()
+        return outcome
+
+    def drop_next(self) -> None:
+        del self._jobs[0]
+        if self._workers:
+            self._workers.pop(0).end()
+
+    def close(self) -> None:
+        while self._jobs:
+            self.drop_next()
+
+
+def _check(backend: str, cases: list[str], queue: _Queue, time_limit: float) -> bool:
     _say(f"\n{backend}")
-    verdicts, failure = _ask_worker([backend], time_limit)
-    if failure is not None:  # It belongs to the first case without a verdict.
-        verdicts.append({"passed": False, "detail": failure})
-    for name, verdict in zip([*cases, "exit"], verdicts, strict=False):
-        _say(f"  {'ok' if verdict['passed'] else 'FAILED':8}{name}: {verdict['detail']}")
-    for name in cases[len(verdicts) :]:
-        _say(f"  not run {name}")
-    return len(verdicts) == len(cases) and all(verdict["passed"] for verdict in verdicts)
-
-
-def _ask_worker(arguments: list[str], time_limit: float) -> Outcome:
-    # The GPU may be in use, and tuning the reference's matmuls would take longer than the check.
-    flags = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}".strip()
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": flags}
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        worker = subprocess.Popen([*WORKER, *arguments], stdout=output, stderr=output, env=environment)
-        failure = _wait_for(worker, time_limit)
-        output.seek(0)
-        lines = output.read().splitlines()
-    messages = [json.loads(line.partition(MARK)[2]) for line in lines if MARK in line]
-    if failure is not None:
-        last_words = [line for line in lines if line.strip() and MARK not in line][-_LAST_LINES:]
-        failure = "\n    | ".join([failure, *last_words])
-    return Outcome(messages, failure)
-
-
-def _wait_for(worker: subprocess.Popen[bytes], time_limit: float) -> str | None:
-    try:
-        status = worker.wait(time_limit)
-    except subprocess.TimeoutExpired:
-        return f"still running at the time limit of {time_limit:g} s"
-    finally:
-        worker.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.wait(_GRACE)
-    if status == 0:
-        return None
-    return f"the process was ended by signal {-status}" if status < 0 else f"the process exited with {status}"
+    deadline, all_passed, hung = time.monotonic() + time_limit, True, False
+    for case in cases:
+        if hung:
+            queue.drop_next()
+            _say(f"  not run {case}")
+            continue
+        verdict, failure, hung = queue.run_next(deadline - time.monotonic())
+        passed = failure is None and verdict["passed"]
+        _say(f"  {'ok' if passed else 'FAILED':8}{case}: {failure or verdict['detail']}")
+        all_passed &= passed
+    return all_passed
 
 
 def _versions() -> str:

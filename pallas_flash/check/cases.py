@@ -1,6 +1,5 @@
-"""The calls that are checked, and the dense attention that they are held to."""
+"""The calls that are checked, and the rule that they are held to."""
 
-import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from pallas_flash.attention import dot_product_attention
+from pallas_flash.check import dense
 from pallas_flash.core.config import Config
 
 RESULTS = ("output", "dQ", "dK", "dV")
@@ -59,11 +59,13 @@ def draw(case: Case) -> list[np.ndarray]:
     return [rng.normal(size=(batch, *n, size)).astype(case.dtype) for n in [*sizes, sizes[0]]]
 
 
-def errors(case: Case, backend: str) -> dict[str, float]:
+def errors(case: Case, backend: str, wait_for_turn: Callable[[], object]) -> dict[str, float]:
     """Each result's largest error, as a share of what docs/accuracy.md allows. NaN if it has a NaN."""
-    arrays, dense = draw(case), functools.partial(_dense_attention, options=case.options)
-    actual = _train(functools.partial(dot_product_attention, implementation=backend, **case.options), arrays)
-    plain, exact = _train(dense, arrays), _train(dense, [x.astype(np.float32) for x in arrays])
+    arrays = draw(case)
+    step = _training_step(case, backend).lower(*arrays).compile()
+    plain, exact = (dense.train(arrays, case.options, dtype) for dtype in (case.dtype, np.float32))
+    wait_for_turn()
+    actual = [np.asarray(x, np.float32) for x in step(*arrays)]
     times, epsilon = 3 if "logits_soft_cap" in case.options else 2, float(jnp.finfo(case.dtype).eps)
     return {
         name: float(
@@ -73,35 +75,10 @@ def errors(case: Case, backend: str) -> dict[str, float]:
     }
 
 
-def _train(attend: Callable[..., Array], arrays: list[np.ndarray]) -> list[np.ndarray]:
-    # XLA would otherwise be free to skip a rounding to 16 bits.
-    @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+def _training_step(case: Case, backend: str) -> jax.stages.Wrapped:
     def step(query: Array, key: Array, value: Array, d_output: Array) -> tuple[Array, ...]:
+        attend = lambda *inputs: dot_product_attention(*inputs, implementation=backend, **case.options)
         output, pull_back = jax.vjp(attend, query, key, value)
         return output, *pull_back(d_output)
 
-    return [np.asarray(x, np.float32) for x in step(*arrays)]
-
-
-def _dense_attention(query: Array, key: Array, value: Array, options: Mapping[str, Any]) -> Array:
-    """Shares no code with the backends. Its matmuls round inputs and results to the dtype of `query`."""
-    key, value = (jnp.repeat(x, query.shape[2] // key.shape[2], axis=2) for x in (key, value))
-    products = jnp.einsum("btnh,bsnh->bnts", query, key, precision="highest")
-    scores = products.astype(jnp.float32) * query.shape[-1] ** -0.5
-    if cap := options.get("logits_soft_cap"):
-        scores = cap * jnp.tanh(scores / cap)
-    visible = _visible(query.shape[1], key.shape[1], options)
-    weights = jax.nn.softmax(jnp.where(visible, scores + options.get("bias", 0), -1e30)) * visible
-    return jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value, precision="highest")
-
-
-def _visible(queries: int, keys: int, options: Mapping[str, Any]) -> np.ndarray:
-    i, j = np.ogrid[:queries, :keys]
-    left, right = options.get("local_window_size", (queries, 0 if options.get("is_causal") else keys))
-    visible = (i - left <= j) & (j <= i + right)
-    for index, name in ((i, "query_seq_lengths"), (j, "key_value_seq_lengths")):
-        if name in options:
-            visible = visible & (index < options[name][:, None, None, None])
-    if (ids := options.get("segment_ids")) is not None:
-        visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
-    return visible
+    return jax.jit(step)

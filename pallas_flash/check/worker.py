@@ -1,19 +1,24 @@
-"""The process that touches the device. It describes the machine or, given a backend's name, checks that."""
+"""The process that touches the device. It describes the machine, or checks one case on one backend."""
 
 import json
+import os
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_flash import dispatch
-from pallas_flash.check import MARK, cases
+from pallas_flash.check import cases
+from pallas_flash.check.process import MARK
 from pallas_flash.explanation import explain
 
 _TYPICAL = (jax.ShapeDtypeStruct((1, 1024, 8, 128), jnp.bfloat16),) * 3
 _LONGEST_ERROR = 600
+_MOST_WORKERS = 8
+_MIB_FOR_A_WORKER = 2048  # Of a GPU's memory: a CUDA context, and the largest case.
 
 
 def describe_machine() -> dict[str, Any]:
@@ -21,23 +26,32 @@ def describe_machine() -> dict[str, Any]:
     fields = {"device": f"{jax.device_count()} x {device.device_kind}"}
     if device.platform == "gpu":
         fields["device"] += f", compute capability {getattr(device, 'compute_capability', 'unknown')}"
-        fields["driver"] = f"{_driver_version()}, {' '.join(device.client.platform_version.split())}"
+        [version, *_] = _ask_driver("driver_version") or ["unknown"]
+        fields["driver"] = f"{version}, {' '.join(device.client.platform_version.split())}"
     fields["default"] = str(explain(*_TYPICAL)).replace("\n", "\n" + " " * 8)
-    # Kernels that have never run on hardware come last, in case a hang leaves the GPU unusable.
-    backends = sorted(filter(_is_supported, dispatch.BACKENDS), key=lambda name: name == "blackwell")
-    return {"fields": fields, "cases": {n: [case.name for case in cases.cases_for(n)] for n in backends}}
+    return {"fields": fields, "rounds": _rounds(), "workers": _room_for_workers(device.platform)}
 
 
-def judge(case: cases.Case, backend: str) -> dict[str, Any]:
+def judge(
+    case: cases.Case, backend: str, wait_for_turn: Callable[[], object] = lambda: None
+) -> dict[str, Any]:
     try:
-        errors = cases.errors(case, backend)
         explanation = explain(*cases.draw(case)[:3], implementation=backend, **case.options)
+        errors = cases.errors(case, backend, wait_for_turn)
     except Exception as error:  # Whatever goes wrong is a finding.
         return {"passed": False, "detail": f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]}
     shares = ", ".join(f"{name} {share:.0%}" for name, share in errors.items())
     note = " (forward pass on the decode kernel)" * explanation.decodes
     passed = all(share <= 1 for share in errors.values())
     return {"passed": passed, "detail": f"{shares} of the allowed error{note}"}
+
+
+def _rounds() -> list[dict[str, list[str]]]:
+    """Kernels that have never run on hardware come last and alone, in case a hang leaves the GPU unusable."""
+    backends = filter(_is_supported, dispatch.BACKENDS)
+    proven = {name: [case.name for case in cases.cases_for(name)] for name in backends}
+    unproven = {"blackwell": proven.pop("blackwell")} if "blackwell" in proven else {}
+    return [proven, unproven]
 
 
 def _is_supported(backend: str) -> bool:
@@ -47,24 +61,39 @@ def _is_supported(backend: str) -> bool:
         return False
 
 
-def _driver_version() -> str:
-    query = "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
+def _room_for_workers(platform: str) -> int:
+    """A TPU admits one process at a time, and so does a GPU in an exclusive compute mode."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if platform == "cpu":
+        return min(cores, _MOST_WORKERS)
+    if platform != "gpu" or set(_ask_driver("compute_mode")) != {"Default"}:
+        return 1
+    free = min((int(mib) for mib in _ask_driver("memory.free") if mib.isdigit()), default=0)
+    return max(1, min(cores, _MOST_WORKERS, free // _MIB_FOR_A_WORKER))
+
+
+def _ask_driver(field: str) -> list[str]:
+    """The value for each GPU, or nothing if `nvidia-smi` cannot tell."""
+    query = "nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"
     try:
-        return subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()[0]
-    except (OSError, subprocess.SubprocessError, IndexError):
-        return "unknown"
+        return subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
 
 
-def _send(message: Any) -> None:
-    print(MARK + json.dumps(message), flush=True)
+def _wait_for_turn() -> None:
+    if not sys.stdin.readline():
+        sys.exit("The parent has gone.")
 
 
-def main(backends: list[str]) -> None:
-    if not backends:
-        _send(describe_machine())
-    for backend in backends:
-        for case in cases.cases_for(backend):
-            _send(judge(case, backend))
+def main(arguments: list[str]) -> None:
+    if arguments:
+        backend, name = arguments
+        [case] = (case for case in cases.CASES if case.name == name)
+        answer = judge(case, backend, _wait_for_turn)
+    else:
+        answer = describe_machine()
+    print(MARK + json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
