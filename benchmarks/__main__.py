@@ -2,6 +2,7 @@
 
 examples:
   python -m benchmarks --suites grid --peers cudnn
+  python -m benchmarks --suites off-grid deterministic
   python -m benchmarks --suites all --json benchmark.json
   python -m benchmarks --suites ring fp8 accuracy
   python -m benchmarks --suites decode --peers cudnn fa3
@@ -34,7 +35,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import accuracy, cases, decode, report, ring, schedule
+from benchmarks import accuracy, cases, decode, report, ring, schedule, suites
 from benchmarks.contest import Contest, Settings
 
 # Every worker holds a CUDA context, about half a gigabyte of device memory.
@@ -98,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--suites",
         nargs="+",
-        choices=[*cases.SUITES, *_OTHER_SUITES, "all"],
+        choices=[*suites.SUITES, *_OTHER_SUITES, "all"],
         help="default: grid and models (CPU: models)",
     )
     add("--cases", nargs="+", metavar="PATTERN", help="only the cases with these names")
@@ -155,15 +156,15 @@ def _default_jobs() -> int:
 
 def _is_selected(options: argparse.Namespace, suite: str, name: str) -> bool:
     usual = ["models"] if options.device == "cpu" else ["grid", "models"]
-    suites = options.suites or (["all"] if options.cases else [] if options.shape else usual)
+    wanted = options.suites or (["all"] if options.cases else [] if options.shape else usual)
     is_named = any(fnmatch.fnmatchcase(name, pattern) for pattern in options.cases or ["*"])
-    return is_named and (suite in suites or "all" in suites)
+    return is_named and (suite in wanted or "all" in wanted)
 
 
 def _select(options: argparse.Namespace) -> list[tuple[str, cases.Case]]:
     chosen = [
-        (suite, cases.shrink(case) if options.device == "cpu" else case)
-        for suite, members in cases.SUITES.items()
+        (suite, suites.shrink(case) if options.device == "cpu" else case)
+        for suite, members in suites.SUITES.items()
         for case in members
         if _is_selected(options, suite, case.name)
     ]

@@ -1,4 +1,4 @@
-"""The shapes that are measured, and the work each one counts for."""
+"""One attention call to measure, and the work that it counts for."""
 
 import ast
 import dataclasses
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 OURS = "pallas_flash"
-PEERS = ("cudnn", "fa3", "fa2", "tokamax", "flex", "xla", "plain")
+RIVALS = ("cudnn", "fa3", "fa2", "tokamax", "flex", "xla")  # The peers that are other libraries.
+PEERS = (*RIVALS, "plain")
 PASSES = ("forward", "train")
 # The largest accepted |result - reference| / |reference|. GPUs multiply float32 with float16's mantissa.
 TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 4e-3, "float8_e4m3fn": 8e-2}
@@ -39,6 +40,7 @@ class Case:
     sinks: bool = False
     dropout: float = 0.0
     quantized: bool = False  # The call rounds its inputs to FP8. With that as the dtype, they are so already.
+    deterministic: bool = False  # Of the backward pass.
     layers: int = 0  # If set, this many calls are chained and compiled for training, and nothing runs.
     implementation: str = ""  # Ours. By default the best fused kernel on a GPU, and "xla" on a CPU.
     peers: tuple[str, ...] = ("cudnn", "fa3", "fa2", "tokamax", "xla")
@@ -78,6 +80,10 @@ class Case:
 
     def plain(self) -> "Case":
         return dataclasses.replace(self, **_NO_FEATURES)
+
+    def exact(self) -> "Case":
+        """Without what changes only the arithmetic, and so has the same right answer."""
+        return dataclasses.replace(self, quantized=False, deterministic=False)
 
     def describe(self) -> str:
         sizes = [
@@ -123,6 +129,7 @@ _NO_FEATURES: dict[str, Any] = {
     "sinks": False,
     "dropout": 0.0,
     "quantized": False,
+    "deterministic": False,
 }
 
 
@@ -152,88 +159,3 @@ def parse_case(text: str) -> Case:
     case = Case(**fields)
     wanted = {"flex": case.alibi_functions or bool(case.documents), "plain": bool(case.features)}
     return dataclasses.replace(case, peers=tuple(peer for peer in PEERS if wanted.get(peer, True)))
-
-
-def shrink(case: Case) -> Case:
-    """The same kind of call at a size for a CPU."""
-    documents = tuple(max(size // 32, 1) for size in case.documents)
-    length = sum(documents) or (case.length // 32 if case.length >= 1024 else case.length)
-    heads = min(case.heads, 4)
-    return dataclasses.replace(
-        case,
-        batch=min(case.batch, 2),
-        length=length,
-        kv_length=length,
-        heads=heads,
-        kv_heads=heads if case.kv_heads == case.heads else heads // 2,
-        window=case.window // 32,
-        documents=documents,
-    )
-
-
-def _grid_case(head_dim: int, length: int, causal: bool) -> Case:
-    name = f"h{head_dim}-{length // 1024}k" + ("-causal" if causal else "")
-    batch, heads = 16384 // length, 2048 // head_dim
-    return Case(name=name, batch=batch, length=length, heads=heads, head_dim=head_dim, causal=causal)
-
-
-def _fp8_case(head_dim: int, length: int, causal: bool, *, given: bool = False) -> Case:
-    case = _grid_case(head_dim, length, causal)
-    if given:
-        return dataclasses.replace(case, name=f"fp8-inputs-{case.name}", dtype=FP8, peers=("cudnn",))
-    return dataclasses.replace(case, name=f"fp8-{case.name}", quantized=True, peers=("plain",))
-
-
-def _model(name: str, *peers: str, **changes: Any) -> Case:
-    """A layer of an 8-billion-parameter language model, with changes."""
-    shape = {"batch": 2, "length": 8192, "heads": 32, "kv_heads": 8, "causal": True}
-    return Case(name=name, peers=peers, **(shape | changes))
-
-
-_DOCUMENTS = (300, 1700, 900, 2500, 120, 1400, 672, 600)
-
-SUITES: dict[str, list[Case]] = {
-    "grid": [
-        _grid_case(head_dim, length, causal)
-        for head_dim in (64, 128, 256)
-        for length in (1024, 4096, 16384)
-        for causal in (False, True)
-    ],
-    "models": [
-        _model("gqa", "cudnn", "fa3", "fa2", "tokamax", "xla"),
-        _model("window", "cudnn", "fa3", "tokamax", "xla", window=1024),
-        Case(name="vit", batch=256, length=197, heads=12, head_dim=64),
-    ],
-    "features": [
-        _model("packed", "cudnn", "fa3", "flex", documents=_DOCUMENTS),
-        _model("soft-cap", "tokamax", soft_cap=50.0),
-        _model("alibi-functions", "flex", alibi_functions=True),
-        _model("dense-mask", "plain", dense_mask=True),
-        _model("sinks", "plain", sinks=True),
-        _model("dropout", "plain", dropout=0.1),
-        _model("bias", "cudnn", bias=True),
-        _model("bias-2k-full", "cudnn", bias=True, batch=8, length=2048, causal=False),
-        _model(
-            "float32", "tokamax", dtype="float32", batch=8, length=2048, heads=16, kv_heads=16, head_dim=64
-        ),
-    ],
-    "heads": [
-        *(_model(f"head-{size}", "cudnn", head_dim=size) for size in (72, 80, 96, 192)),
-        _model("head-192-128", "cudnn", "tokamax", head_dim=192, value_dim=128),
-    ],
-    "lengths": [
-        Case(name=f"length-{size}k", length=size * 1024, heads=4, causal=True, peers=("cudnn",))
-        for size in (8, 32, 128)
-    ],
-    "fp8": [
-        *(
-            _fp8_case(head_dim, 16384, causal, given=given)
-            for given in (True, False)
-            for head_dim in (128, 256)
-            for causal in (False, True)
-        ),
-        *(_fp8_case(128, length, causal) for length in (1024, 2048, 4096) for causal in (False, True)),
-        *(_fp8_case(64, 16384, causal) for causal in (False, True)),
-    ],
-    "compile": [_model(f"layers-{count}", "cudnn", layers=count) for count in (1, 24)],
-}

@@ -76,6 +76,8 @@ def _our_options(case: Case, inputs: Arrays) -> dict[str, Any]:
         options["sinks"] = inputs["sinks"]
     if case.dropout:
         options |= {"dropout_rate": case.dropout, "dropout_rng": inputs["dropout_rng"]}
+    if case.deterministic:
+        options["deterministic_backward"] = True
     if case.alibi_functions:
         slopes = inputs["slopes"]
         options |= {

@@ -59,7 +59,7 @@ class Bench:
         return figures
 
     def check(self, contender: str, pass_name: str) -> dict[str, float]:
-        case = self._variant(contender)
+        case = self._variant(contender).exact()
         if case not in self._expected:
             self._expected[case] = jax.block_until_ready(self._helpers[case](self._inputs))
         results = self._programs[contender, pass_name](self._inputs)
@@ -81,7 +81,7 @@ class Bench:
         return self._case.plain() if contender == "plain" else self._case
 
     def _prepare_check(self, contender: str, pass_name: str, results: Any) -> None:
-        case = self._variant(contender)
+        case = self._variant(contender).exact()
         self._helper("inputs", self._make_inputs, self._seed)
         expected = self._helper(case, functools.partial(reference.expected_results, case), self._shapes)
         compare = functools.partial(reference.relative_errors, case)

@@ -1,34 +1,36 @@
 """Turns the records of a run, as its JSON file holds them, into tables."""
 
 import statistics
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 from benchmarks import accuracy, decode, ring
-from benchmarks.cases import OURS, PASSES
-
-Record = dict[str, Any]
+from benchmarks.cases import OURS, PASSES, RIVALS
+from benchmarks.figures import BEST, Record, backward_milliseconds, best_peer, figure, quotient, ratio
+from benchmarks.text import align, number, unique
 
 _LEGEND = (
     "Shapes are batch x length x heads x head size. Pairs are forward / training. Speeds are TFLOP/s.\n"
-    f"'vs' is the speed of {OURS} over the peer's. Temporary memory and compile time are for training."
+    f"'vs' is the speed of {OURS} over the peer's, and 'best' the fastest other library that was right.\n"
+    "A speed marked 'wrong' enters no ratio. Temporary memory and compile time are for training."
 )
 _MAX_REASON = 160
+_SUMMARIES = {"geometric mean": statistics.geometric_mean, "minimum": min}
 
 
 def render(run: Record) -> str:
     parts = [", ".join(f"{name} {value}" for name, value in run["environment"].items())]
     parts += [_LEGEND] * bool(run["records"])
-    for suite in _unique(record["suite"] for record in run["records"]):
+    for suite in unique(record["suite"] for record in run["records"]):
         records = [record for record in run["records"] if record["suite"] == suite]
-        parts.append(_compile_table(records) if suite == "compile" else _speed_table(suite, records))
+        table = {"compile": _compile_table, "deterministic": _deterministic_table}.get(suite, _speed_table)
+        parts.append(table(records))
     if "decode" in run:
-        parts.append(_align(decode.rows(run["decode"])))
+        parts.append(align(decode.rows(run["decode"])))
     if "accuracy" in run:
-        parts.append(_align(accuracy.rows(run["accuracy"])))
+        parts.append(align(accuracy.rows(run["accuracy"])))
     if "ring" in run:
         parts.append(ring.render(run["ring"]))
-    return "\n\n".join(filter(None, [*parts, _notes(run["records"])]))
+    return "\n\n".join(filter(None, [*parts, _defeats(run["records"]), _notes(run["records"])]))
 
 
 def progress_line(record: Record) -> str:
@@ -36,28 +38,42 @@ def progress_line(record: Record) -> str:
     return f"{record['case']['name']}: {', '.join(speeds)}"
 
 
-def ratio(record: Record, peer: str, pass_name: str, figure: str) -> float | None:
-    """Our figure over the peer's, where both gave right answers."""
-    ours, theirs = (_figure(record, contender, pass_name, figure) for contender in (OURS, peer))
-    return ours / theirs if ours is not None and theirs else None
-
-
-def _speed_table(suite: str, records: list[Record]) -> str:
+def _speed_table(records: list[Record]) -> str:
     peers = [peer for peer in _contenders(records) if peer != OURS]
     compared = [peer for peer in peers if any(_ratios(records, peer, name) for name in PASSES)]
+    compared += [BEST] * (len(set(compared) & set(RIVALS)) > 1)
     memory_peer = ["cudnn"] if "cudnn" in compared else []
-    header = [suite, "shape", OURS, *peers, *(f"vs {peer}" for peer in compared)]
+    header = [records[0]["suite"], "shape", OURS, *peers, *(f"vs {peer}" for peer in compared)]
     rows = [[*header, "temp MiB", *(f"of {peer}'s" for peer in memory_peer), "compile s"]]
     for record in records:
         row = [record["case"]["name"], record["shape"], *(_speeds(record, name) for name in (OURS, *peers))]
         row += [_summary([record], peer, min) for peer in compared]
-        row.append(_number(_figure(record, OURS, "train", "temporary_bytes"), ".1f", unit=2**20))
-        row += [_number(ratio(record, peer, "train", "temporary_bytes"), ".2f") for peer in memory_peer]
-        rows.append([*row, _number(_figure(record, OURS, "train", "compile_seconds"), ".1f")])
+        row.append(number(figure(record, OURS, "train", "temporary_bytes"), ".1f", unit=2**20))
+        row += [number(ratio(record, peer, "train", "temporary_bytes"), ".2f") for peer in memory_peer]
+        rows.append([*row, number(figure(record, OURS, "train", "compile_seconds"), ".1f")])
     if len(records) > 1 and compared:
-        for label, reduce in (("geometric mean", statistics.geometric_mean), ("minimum", min)):
-            rows.append([label, *[""] * (2 + len(peers)), *(_summary(records, p, reduce) for p in compared)])
-    return _align(rows)
+        gap = [""] * (2 + len(peers))
+        rows.append(["cases compared", *gap, *(_summary(records, peer, len, "d") for peer in compared)])
+        for label, reduce in _SUMMARIES.items():
+            rows.append([label, *gap, *(_summary(records, peer, reduce) for peer in compared)])
+    return align(rows)
+
+
+def _deterministic_table(records: list[Record]) -> str:
+    header = ["deterministic", "shape", OURS, "default", "backward ms", "default's"]
+    rows, slowdowns = [[*header, "backward time of default's", "training time of default's"]], []
+    for record in records:
+        times = [backward_milliseconds(record, name) for name in (OURS, "plain")]
+        slowdowns.append((quotient(*times), ratio(record, "plain", "train", "milliseconds")))
+        rows.append(
+            [record["case"]["name"], record["shape"], _speeds(record, OURS), _speeds(record, "plain")]
+        )
+        rows[-1] += [*(number(time, ".3f") for time in times), *(number(x, ".2f") for x in slowdowns[-1])]
+    columns = [list(filter(None, column)) for column in zip(*slowdowns, strict=True)]
+    for label, reduce in (("geometric mean", statistics.geometric_mean), ("maximum", max)):
+        summaries = (number(reduce(column) if column else None, ".2f") for column in columns)
+        rows.append([label, *[""] * (len(header) - 1), *summaries])
+    return align(rows)
 
 
 def _compile_table(records: list[Record]) -> str:
@@ -67,9 +83,22 @@ def _compile_table(records: list[Record]) -> str:
     for record in records:
         rows.append([record["case"]["name"], record["shape"]])
         for name in contenders:
-            seconds, first = (_figure(one, name, "train", "compile_seconds") for one in (record, records[0]))
-            rows[-1] += [_number(seconds, ".1f"), _number(seconds, ".2f", unit=first) if first else "-"]
-    return _align(rows)
+            seconds, first = (figure(one, name, "train", "compile_seconds") for one in (record, records[0]))
+            rows[-1] += [number(seconds, ".1f"), number(quotient(seconds, first), ".2f")]
+    return align(rows)
+
+
+def _defeats(records: list[Record]) -> str:
+    """Every pass of every case in which another library was right and faster."""
+    contested = [(record, name) for record in records for name in PASSES if ratio(record, BEST, name)]
+    rows = [
+        [record["case"]["name"], record["shape"], name, str(best_peer(record, name)), f"{speed:.3f}"]
+        for record, name in contested
+        if (speed := ratio(record, BEST, name)) and speed < 1
+    ]
+    if not rows:
+        return f"No peer wins any of the {len(contested)} passes compared." if contested else ""
+    return align([["a peer wins", "shape", "pass", "peer", "our speed of its"], *rows])
 
 
 def _notes(records: list[Record]) -> str:
@@ -81,7 +110,7 @@ def _notes(records: list[Record]) -> str:
                 if cell["reason"]:
                     note = f"{contender} {cell['status']}: {cell['reason'][:_MAX_REASON]}"
                     cases.setdefault(note, []).append(record["case"]["name"])
-    return "\n".join(f"{note} ({_some(_unique(names))})" for note, names in cases.items())
+    return "\n".join(f"{note} ({_some(unique(names))})" for note, names in cases.items())
 
 
 def _some(names: list[str]) -> str:
@@ -102,31 +131,15 @@ def _speed(cell: Record) -> str:
 
 
 def _ratios(records: list[Record], peer: str, pass_name: str) -> list[float]:
-    return [value for record in records if (value := ratio(record, peer, pass_name, "tflops"))]
+    return [value for record in records if (value := ratio(record, peer, pass_name))]
 
 
-def _summary(records: list[Record], peer: str, reduce: Callable[[list[float]], float]) -> str:
+def _summary(
+    records: list[Record], peer: str, reduce: Callable[[list[float]], float], style: str = ".2f"
+) -> str:
     ratios = [_ratios(records, peer, name) for name in PASSES]
-    return " / ".join(f"{reduce(some):.2f}" if some else "-" for some in ratios) if any(ratios) else "-"
-
-
-def _figure(record: Record, contender: str, pass_name: str, figure: str) -> float | None:
-    cell = record["results"].get(contender, {}).get(pass_name, {})
-    return cell.get(figure) if cell.get("status") == "ok" else None
-
-
-def _number(value: float | None, style: str, unit: float = 1) -> str:
-    return "-" if value is None else format(value / unit, style)
+    return " / ".join(format(reduce(some), style) if some else "-" for some in ratios) if any(ratios) else "-"
 
 
 def _contenders(records: list[Record]) -> list[str]:
-    return _unique(contender for record in records for contender in record["results"])
-
-
-def _unique(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(names))
-
-
-def _align(rows: list[list[str]]) -> str:
-    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return unique(contender for record in records for contender in record["results"])

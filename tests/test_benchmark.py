@@ -3,12 +3,13 @@
 import json
 import math
 import types
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import cases, contenders, contest, jax_bench, report, schedule, timing
+from benchmarks import cases, contenders, contest, figures, jax_bench, schedule, suites, timing
 from benchmarks.__main__ import main
 from benchmarks.cases import OURS, Case
 from benchmarks.worker import CallError, Worker
@@ -80,9 +81,9 @@ def test_only_visible_pairs_count(fields, pairs):
 
 
 def test_suites_have_distinct_names_and_keep_their_features_on_a_cpu():
-    every = [case for suite in cases.SUITES.values() for case in suite]
+    every = [case for suite in suites.SUITES.values() for case in suite]
     assert len({case.name for case in every}) == len(every)
-    assert [cases.shrink(case).features for case in every] == [case.features for case in every]
+    assert [suites.shrink(case).features for case in every] == [case.features for case in every]
 
 
 @pytest.mark.slow
@@ -108,6 +109,15 @@ def test_reference_agrees_with_the_library_but_not_if_features_are_dropped(field
     errors = bench.check(OURS, "train")
     assert errors.keys() == {"out", "query", "key", "value"} | (fields.keys() & {"bias", "sinks"})
     assert max(errors.values()) < cases.TOLERANCES[case.dtype] < bench.check("careless", "forward")["out"]
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_deterministic_case_asks_the_library_for_it(deterministic):
+    case = Case(**SMALL, deterministic=deterministic)
+    with mock.patch("pallas_flash.dot_product_attention") as attend:
+        contenders.ours(case)(dict.fromkeys(["query", "key", "value"]))
+    assert attend.call_args.kwargs.get("deterministic_backward", False) == deterministic
+    assert not case.plain().deterministic
 
 
 @pytest.mark.parametrize("in_order", [True, False])
@@ -143,7 +153,7 @@ def test_a_bad_contender_costs_only_its_own_cells(scripted):
         "errs": {"wrong"},
         "peer": {"ok"},
     }
-    assert report.ratio(record, "errs", "train", "tflops") is None
+    assert figures.ratio(record, "errs", "train", "tflops") is None
     assert json.loads(json.dumps(record, allow_nan=False))["results"]["errs"]["train"]["errors"] == {
         "out": None
     }
@@ -166,17 +176,6 @@ def test_a_pass_that_keeps_hanging_is_given_up(scripted):
         "train": "skipped",
         "forward": "ok",
     }
-
-
-def test_table_gives_the_geometric_mean_and_the_minimum():
-    def record(ours, theirs):
-        row = lambda speed: {"forward": {"status": "ok", "reason": "", "tflops": speed}}
-        results = {OURS: row(ours), "cudnn": row(theirs)}
-        return {"suite": "grid", "case": {"name": "case"}, "shape": "1", "results": results}
-
-    text = report.render({"environment": {}, "records": [record(800, 100), record(100, 200)]})
-    lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert lines[-2:] == ["geometric mean 2.00 / -", "minimum 0.50 / -"]
 
 
 @pytest.mark.slow

@@ -1,0 +1,119 @@
+"""The cases that are measured, by suite."""
+
+import dataclasses
+from typing import Any
+
+from benchmarks.cases import FP8, Case
+
+
+def shrink(case: Case) -> Case:
+    """The same kind of call at a size for a CPU."""
+    documents = tuple(max(size // 32, 1) for size in case.documents)
+    length = sum(documents) or (case.length // 32 if case.length >= 1024 else case.length)
+    heads = min(case.heads, 4)
+    return dataclasses.replace(
+        case,
+        batch=min(case.batch, 2),
+        length=length,
+        kv_length=length,
+        heads=heads,
+        kv_heads=heads if case.kv_heads == case.heads else heads // 2,
+        window=case.window // 32,
+        documents=documents,
+    )
+
+
+def _grid_case(head_dim: int, length: int, causal: bool) -> Case:
+    name = f"h{head_dim}-{length // 1024}k" + ("-causal" if causal else "")
+    batch, heads = 16384 // length, 2048 // head_dim
+    return Case(name=name, batch=batch, length=length, heads=heads, head_dim=head_dim, causal=causal)
+
+
+def _fp8_case(head_dim: int, length: int, causal: bool, *, given: bool = False) -> Case:
+    case = _grid_case(head_dim, length, causal)
+    if given:
+        return dataclasses.replace(case, name=f"fp8-inputs-{case.name}", dtype=FP8, peers=("cudnn",))
+    return dataclasses.replace(case, name=f"fp8-{case.name}", quantized=True, peers=("plain",))
+
+
+def _model(name: str, *peers: str, **changes: Any) -> Case:
+    """A layer of an 8-billion-parameter language model, with changes."""
+    shape = {"batch": 2, "length": 8192, "heads": 32, "kv_heads": 8, "causal": True}
+    return Case(name=name, peers=peers, **(shape | changes))
+
+
+def _off_grid(name: str, **shape: Any) -> list[Case]:
+    peers = ("cudnn", "fa3", "tokamax")
+    return [
+        Case(name=name, peers=peers, **shape),
+        Case(name=f"{name}-causal", causal=True, peers=peers, **shape),
+    ]
+
+
+def _deterministic(case: Case) -> Case:
+    return dataclasses.replace(case, name=f"deterministic-{case.name}", deterministic=True, peers=("plain",))
+
+
+_DOCUMENTS = (300, 1700, 900, 2500, 120, 1400, 672, 600)
+
+SUITES: dict[str, list[Case]] = {
+    "grid": [
+        _grid_case(head_dim, length, causal)
+        for head_dim in (64, 128, 256)
+        for length in (1024, 4096, 16384)
+        for causal in (False, True)
+    ],
+    "models": [
+        _model("gqa", "cudnn", "fa3", "fa2", "tokamax", "xla"),
+        _model("window", "cudnn", "fa3", "tokamax", "xla", window=1024),
+        Case(name="vit", batch=256, length=197, heads=12, head_dim=64),
+    ],
+    "off-grid": [
+        *_off_grid("tokens-3000", batch=5, length=3000),
+        *_off_grid("tokens-12345", length=12345),
+        *_off_grid("four-heads", length=8192, heads=4),
+        *_off_grid("28-over-4", batch=2, length=4096, heads=28, kv_heads=4),
+        *_off_grid("float16", batch=4, length=4096, dtype="float16"),
+    ],
+    "deterministic": [
+        _deterministic(_grid_case(64, 1024, causal=True)),
+        _deterministic(_grid_case(64, 16384, causal=False)),
+        _deterministic(_grid_case(128, 1024, causal=False)),
+        _deterministic(_grid_case(128, 4096, causal=True)),
+        _deterministic(_grid_case(128, 16384, causal=False)),
+        _deterministic(_grid_case(256, 4096, causal=True)),
+        _deterministic(_model("gqa")),
+    ],
+    "features": [
+        _model("packed", "cudnn", "fa3", "flex", documents=_DOCUMENTS),
+        _model("soft-cap", "tokamax", soft_cap=50.0),
+        _model("alibi-functions", "flex", alibi_functions=True),
+        _model("dense-mask", "plain", dense_mask=True),
+        _model("sinks", "plain", sinks=True),
+        _model("dropout", "plain", dropout=0.1),
+        _model("bias", "cudnn", bias=True),
+        _model("bias-2k-full", "cudnn", bias=True, batch=8, length=2048, causal=False),
+        _model(
+            "float32", "tokamax", dtype="float32", batch=8, length=2048, heads=16, kv_heads=16, head_dim=64
+        ),
+    ],
+    "heads": [
+        *(_model(f"head-{size}", "cudnn", head_dim=size) for size in (72, 80, 96, 192)),
+        _model("head-192-128", "cudnn", "tokamax", head_dim=192, value_dim=128),
+    ],
+    "lengths": [
+        Case(name=f"length-{size}k", length=size * 1024, heads=4, causal=True, peers=("cudnn",))
+        for size in (8, 32, 128)
+    ],
+    "fp8": [
+        *(
+            _fp8_case(head_dim, 16384, causal, given=given)
+            for given in (True, False)
+            for head_dim in (128, 256)
+            for causal in (False, True)
+        ),
+        *(_fp8_case(128, length, causal) for length in (1024, 2048, 4096) for causal in (False, True)),
+        *(_fp8_case(64, 16384, causal) for causal in (False, True)),
+    ],
+    "compile": [_model(f"layers-{count}", "cudnn", layers=count) for count in (1, 24)],
+}
