@@ -150,3 +150,19 @@ def test_a_failure_does_not_spill_into_the_next_run(kernel):
     with pytest.raises(Exception, match="RACE DETECTED"):
         run_without(kernel, waits_of(kernel)[0], still_blocks=True)
     run_without(kernel, None, still_blocks=False)
+
+
+def test_a_proxy_fence_before_the_swap_has_landed_is_noticed(monkeypatch):
+    """What `st.async` writes reaches a matmul only through a fence that follows the wait for it."""
+    x, fence, moved = np.ones((1, 72, 1, 64), np.float16), plgpu.commit_smem, []
+    attend = functools.partial(dot_product_attention, implementation="blackwell", config=CONFIGS["pair"])
+
+    def store_and_fence(store, *arguments, **options):
+        store(*arguments, **options)
+        moved.append(fence())
+
+    with INTERPRETED_BLACKWELL.activated(), monkeypatch.context() as patch:
+        patch.setattr(plgpu, "async_store_smem", functools.partial(store_and_fence, plgpu.async_store_smem))
+        patch.setattr(plgpu, "commit_smem", lambda: moved.pop() if moved else fence())
+        with pytest.raises(Exception, match="RACE DETECTED"):
+            jax.block_until_ready(jax.grad(lambda x: attend(x, x, x).sum())(x))

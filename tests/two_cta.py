@@ -1,14 +1,32 @@
 """Stand-ins for the instructions of a pair of blocks, which Mosaic GPU's interpreter lacks.
 
-Each follows the PTX instruction that Pallas emits, and reports its accesses to the race detector:
+Each models an instruction that Pallas emits, and reports its accesses to the race detector. Names in quotes
+are sections of the manual, PTX ISA 9.1. An instruction also has a section under its own name.
 
-    tcgen05.mma.cta_group::2    The even block alone issues it. A and D are divided between the blocks by rows
-                                and B by columns, at the same addresses in both.
-    tcgen05.commit.multicast    Arrives at the barrier of the same address in both blocks.
-    cp.async.bulk.cta_group::2  Fills the issuing block's memory, but completes on the even block's barrier.
-    mbarrier.arrive, remote     Arrives at the even block's barrier only.
-    st.async                    Writes another block's memory, and completes on that block's barrier.
-    barrier.cluster             Both blocks meet before the kernel's body, and before they free their memory.
+tcgen05.mma.cta_group::2
+    One thread issues it for both blocks ("Issue Granularity"). Either block may; here only the even one does
+    ("CTA Pair"). M is 128 or 256 over both, and N and K are multiples of 16 ("Matrix Shape"). A and D are
+    divided by rows and B by columns, at the same addresses in both. The manual's text only says that the peer
+    has a part in B and D, and leaves the rest to the figures of "Data Path Layout Organization".
+    Shared memory is read through the async proxy ("Shared Memory Accesses"). Two matmuls are ordered only if
+    they have one accumulator ("Pipelined tcgen05 Instructions"), which the interpreter already knows.
+tcgen05.commit.multicast::cluster
+    Once the issuing thread's matmuls are done, one arrival at the barrier of the same offset in each block.
+cp.async.bulk.tensor.cta_group::2
+    Fills the issuing block's memory, and may count its bytes on the peer's barrier. Both use the leader's.
+mbarrier.arrive.shared::cluster
+    Arrives at the even block's barrier only. It orders accesses between the blocks here, as it does in
+    "Non-pipelined instructions, different thread". That has the scope `.cluster`, while Pallas leaves both
+    the arrival and the wait at their default of `.cta`, as CUTLASS does.
+st.async
+    Writes the memory of a block of the cluster, and completes on a barrier of that same block. It is an
+    ordinary weak store, so a matmul sees it only after a proxy fence that follows the wait.
+barrier.cluster
+    Both blocks meet before `tcgen05.alloc` and before `tcgen05.dealloc`, so neither is absent while the other
+    uses it ("Issue Granularity"). Pallas' meetings are `.relaxed` and these are not, which hides nothing: no
+    buffer is touched before the first or after the second.
+
+Lanes of tensor memory (Layout A for M = 256, Layout B for M = 128) and its allocation are not modelled.
 """
 
 import contextlib
@@ -103,7 +121,9 @@ def _multiply(original, task, pipeline_clock, clock_index):
     right = np.concatenate([read(_in_block(task.b_key, block), task.b_access) for block in BLOCKS], axis=1)
     for block in BLOCKS:
         key = _in_block(task.acc_key, block)
-        total = np.matmul(read(_in_block(task.a_key, block), task.a_access), right, dtype=np.float32)
+        left = read(_in_block(task.a_key, block), task.a_access)
+        _check_shape(len(BLOCKS) * len(left), *right.shape)
+        total = np.matmul(left, right, dtype=np.float32)
         if task.accumulate:
             total += memory.get_buffer_content(key, task.acc_access, None)[0]
         races.check_write(
@@ -111,6 +131,10 @@ def _multiply(original, task, pipeline_clock, clock_index):
         )
         memory.store_buffer_content(key, task.acc_access, total, task.thread, increment_clock=False)
     return clock.copy()
+
+
+def _check_shape(m, k, n):
+    assert m in (128, 256) and n in range(16, 257, 16) and k % 16 == 0, f"no such matmul: {m}×{n}×{k}"
 
 
 def _commit(original, *, barrier_key_as_array, collective_axis, **arguments):
@@ -184,10 +208,10 @@ def _store_remotely(original, interpreter, equation, token, get_inputs):
 
 @gpu_callbacks.fail_on_exception
 def _start_store(token, thread, key, transforms, value):
-    """The thread's own clock does not learn of the write: only those who wait on its barrier do."""
+    """Only those who wait on the write's barrier learn of it, and only in the generic proxy."""
     memory, key = gpu_callbacks._get_shared_memory(), Key.from_array(key)
     clock, access = memory.incr_clock(thread), memory.access(key, jax.tree.map(int, transforms))
-    clock.inc(memory.get_next_tma_thread_id())
+    clock.generic_clock.inc(memory.get_next_tma_thread_id())
     gpu_callbacks.get_races().check_write(thread, clock.generic_clock, key, access)
     memory.store_buffer_content(key, access, np.asarray(value), thread, increment_clock=False)
     _stores_in_flight[thread] = clock
