@@ -11,10 +11,11 @@ examples:
   python -m benchmarks --shape batch=4,length=4096,heads=32,kv_heads=8,head_dim=128,causal=true
 
 peers:
-  cudnn, xla  jax.nn.dot_product_attention
+  cudnn, xla  jax.nn.dot_product_attention; xla's matmuls go to cuBLAS without autotuning
   fa3         FlashAttention-3 (pip install flash-attn3-jax); its workspace is not in its temporary memory
   fa2         FlashAttention-2, as PyTorch's flash backend (pip install torch); runs only if named
   tokamax     Tokamax with its default tiles (pip install tokamax)
+  triton      the forward kernel in benchmarks/triton_kernel.py, autotuned (pip install '.[triton]')
   flex        PyTorch's FlexAttention (pip install torch)
   plain       pallas_flash on the same shape without the feature
 
@@ -38,7 +39,7 @@ from typing import Any
 from benchmarks import accuracy, cases, decode, report, ring, schedule, suites
 from benchmarks.contest import Contest, Settings
 
-# Every worker holds a CUDA context, about half a gigabyte of device memory.
+# Two waves of workers live at once. Each holds a CUDA context, about half a gigabyte of device memory.
 _MAX_JOBS = 20
 # "fa2" takes a process of its own for each case.
 _USUAL_PEERS = tuple(peer for peer in cases.PEERS if peer != "fa2")

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 OURS = "pallas_flash"
-RIVALS = ("cudnn", "fa3", "fa2", "tokamax", "flex", "xla")  # The peers that are other libraries.
+RIVALS = ("cudnn", "fa3", "fa2", "tokamax", "triton", "flex", "xla")  # The peers that are other libraries.
 PEERS = (*RIVALS, "plain")
 PASSES = ("forward", "train")
+KERNEL_CLOCK = "CUPTI kernel time"  # The one clock that a busy host does not disturb.
 # The largest accepted |result - reference| / |reference|. GPUs multiply float32 with float16's mantissa.
 TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 4e-3, "float8_e4m3fn": 8e-2}
 FP8 = "float8_e4m3fn"
@@ -43,7 +44,7 @@ class Case:
     deterministic: bool = False  # Of the backward pass.
     layers: int = 0  # If set, this many calls are chained and compiled for training, and nothing runs.
     implementation: str = ""  # Ours. By default the best fused kernel on a GPU, and "xla" on a CPU.
-    peers: tuple[str, ...] = ("cudnn", "fa3", "fa2", "tokamax", "xla")
+    peers: tuple[str, ...] = ("cudnn", "fa3", "fa2", "tokamax", "triton")
 
     def __post_init__(self) -> None:
         for field, default in (("kv_length", "length"), ("kv_heads", "heads"), ("value_dim", "head_dim")):

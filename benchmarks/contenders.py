@@ -18,13 +18,19 @@ from benchmarks.inputs import Arrays, trained_names
 Attend = Callable[[Arrays], jax.Array]
 
 # Dense attention keeps several arrays of this size at once.
-_MAX_DENSE_SCORE_BYTES = 4 * 2**30
+_MAX_DENSE_SCORE_BYTES = 8 * 2**30
 _JAX_NN_FEATURES = ("window", "documents", "dense_mask", "bias")
 
 
 def build(contender: str, case: Case) -> Attend:
     """`contender` is pallas_flash, a peer, or the fields of a `pallas_flash.Config`."""
-    peers = {"cudnn": _cudnn, "xla": _dense_xla, "fa3": _flash_attention_3, "tokamax": _tokamax}
+    peers = {
+        "cudnn": _cudnn,
+        "xla": _dense_xla,
+        "fa3": _flash_attention_3,
+        "tokamax": _tokamax,
+        "triton": _triton,
+    }
     if contender in peers:
         return peers[contender](case)
     import pallas_flash
@@ -33,6 +39,14 @@ def build(contender: str, case: Case) -> Attend:
     # A named implementation raises instead of falling back, so a fallback is never timed as a kernel.
     implementation = case.implementation or ("pallas" if _on_gpu() else "xla")
     return ours(case, implementation=implementation, config=config)
+
+
+def warm_up(contender: str, case: Case) -> None:
+    """Does what a contender would leave to its first call, and may use the device for that."""
+    if contender == "triton":
+        from benchmarks import triton_peer
+
+        triton_peer.assemble(case)
 
 
 def pass_function(attend: Attend, case: Case, pass_name: str) -> Callable[[Arrays], Arrays]:
@@ -156,6 +170,20 @@ def _tokamax(case: Case) -> Attend:
         implementation="triton" if case.dtype == "float32" else "mosaic",
     )
     return functools.partial(_like_jax_nn, function, case)
+
+
+def _triton(case: Case) -> Attend:
+    _require_gpu()
+    _require_only(case)
+    from benchmarks import triton_peer
+
+    if (
+        case.head_dim not in triton_peer.TILINGS
+        or case.value_dim != case.head_dim
+        or case.dtype in ("float32", FP8)
+    ):
+        raise NotImplementedError(f"has 16-bit heads of the sizes {list(triton_peer.TILINGS)} only")
+    return lambda inputs: triton_peer.attend(*_qkv(inputs), causal=case.causal)
 
 
 def _flash_attention_3(case: Case) -> Attend:

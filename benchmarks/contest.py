@@ -8,14 +8,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.cases import OURS, Case
+from benchmarks.cases import KERNEL_CLOCK, OURS, PASSES, Case
 from benchmarks.worker import CallError, Worker
 
 _JAX = "benchmarks.jax_bench"
 _IN_PYTORCH = {"flex": "benchmarks.flex_bench", "fa2": "benchmarks.fa2_bench"}
 _COMPILE_TIMEOUT = 300.0
-# The autotuner takes gigabytes of device memory for dense attention, so it waits for the device to be free.
-_COMPILED_LAST = ("xla",)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,13 +44,18 @@ class Cell:
 
 
 class Contest:
-    """If a cell takes its worker down, the others stay pending, and `prepare` and `measure` can run again."""
+    """If a cell takes its worker down, the others stay pending, and the contest can run again."""
 
     def __init__(self, suite: str, case: Case, peers: list[str], settings: Settings) -> None:
         self.suite, self.case, self._settings = suite, case, settings
         # Training comes first, so that its compile time reuses nothing from the forward pass.
         passes = [name for name in reversed(case.passes) if name in settings.passes]
-        self.cells = [Cell(contender, name) for contender in (OURS, *peers) for name in passes]
+        self.cells = [
+            Cell(contender, name)
+            for contender in (OURS, *peers)
+            for name in passes
+            if name in _passes_of(contender)
+        ]
         self.environment: dict[str, str] = {}
         self._workers: dict[str, Worker] = {}
 
@@ -63,26 +66,41 @@ class Contest:
     @property
     def libraries(self) -> list[str]:
         """The modules that serve the pending cells. Each gets a worker."""
-        return sorted({_library(cell) for cell in self.pending})
+        return sorted({self._library(cell) for cell in self.pending})
 
-    def prepare(self, library: str) -> None:
-        """Starts one worker and compiles its cells. Many of these may run at once."""
-        cells = [cell for cell in self.pending if _library(cell) == library]
+    @property
+    def uses_pytorch(self) -> bool:
+        return any(cell.contender in _IN_PYTORCH for cell in self.pending)
+
+    @property
+    def needs_quiet_host(self) -> bool:
+        """Whether any of its clocks counts the host's delays."""
+        return any(
+            name.endswith("clock") and clock != KERNEL_CLOCK for name, clock in self.environment.items()
+        )
+
+    # Each worker goes through these three steps. Many may run at once, but only `lower` during a timing.
+
+    def start(self, library: str) -> None:
         try:
-            self._start(library)
+            if library in _IN_PYTORCH.values() and self._settings.device != "gpu":
+                raise CallError("refused", "needs a GPU")
+            worker = self._workers[library] = Worker(library, self.case, self._settings.device)
+            self.environment.update(worker.call("environment", timeout=_COMPILE_TIMEOUT))
         except CallError as error:
-            for cell in cells:
+            for cell in self._served_by(library):
                 cell.fail(error)
-            return
-        for cell in cells:
-            if cell.contender not in _COMPILED_LAST:
-                self._compile(cell)
+
+    def lower(self, library: str) -> None:
+        for cell in self._served_by(library):
+            self._call(cell, "lower", timeout=_COMPILE_TIMEOUT)
+
+    def compile(self, library: str) -> None:
+        for cell in self._served_by(library):
+            cell.figures.update(self._call(cell, "compile", timeout=_COMPILE_TIMEOUT) or {})
 
     def measure(self) -> None:
         """Checks and times the cells. Nothing else may use the device meanwhile."""
-        for cell in self._runnable():
-            if cell.contender in _COMPILED_LAST:
-                self._compile(cell)
         if not self.case.layers:
             for cell in self._runnable():
                 cell.timings.clear()
@@ -103,18 +121,15 @@ class Contest:
         case = dataclasses.asdict(self.case)
         return {"suite": self.suite, "case": case, "shape": self.case.describe(), "results": results}
 
-    def _start(self, library: str) -> None:
-        if library != _JAX and self._settings.device != "gpu":
-            raise CallError("refused", "needs a GPU")
-        worker = self._workers[library] = Worker(library, self.case, self._settings.device)
-        self.environment.update(worker.call("environment", timeout=_COMPILE_TIMEOUT))
+    def _library(self, cell: Cell) -> str:
+        return _IN_PYTORCH.get(cell.contender, _JAX)
+
+    def _served_by(self, library: str) -> list[Cell]:
+        return [cell for cell in self.pending if self._library(cell) == library]
 
     def _runnable(self) -> Iterator[Cell]:
         """The pending cells whose worker is still alive when their turn comes."""
-        return (cell for cell in self.pending if _library(cell) in self._workers)
-
-    def _compile(self, cell: Cell) -> None:
-        cell.figures.update(self._call(cell, "prepare", timeout=_COMPILE_TIMEOUT) or {})
+        return (cell for cell in self.pending if self._library(cell) in self._workers)
 
     def _time_in_turns(self) -> None:
         """Short bursts in rotating order: a card at its power limit slows down as it warms up."""
@@ -130,7 +145,7 @@ class Contest:
 
     def _call(self, cell: Cell, method: str, *arguments: Any, timeout: float) -> Any:
         """Gives None if the call fails, which settles the cell, or if the cell's worker is gone."""
-        worker = self._workers.get(_library(cell))
+        worker = self._workers.get(self._library(cell))
         if worker is None:
             return None
         try:
@@ -138,7 +153,7 @@ class Contest:
         except CallError as error:
             cell.fail(error)
             if error.status not in ("refused", "missing") and not worker.is_usable(self._settings.timeout):
-                self._workers.pop(_library(cell)).stop()
+                self._workers.pop(self._library(cell)).stop()
             return None
 
     def _conclude(self, cell: Cell) -> None:
@@ -154,8 +169,8 @@ class Contest:
         cell.figures["errors"] = {name: x if math.isfinite(x) else None for name, x in errors.items()}
 
 
-def _library(cell: Cell) -> str:
-    return _IN_PYTORCH.get(cell.contender, _JAX)
+def _passes_of(contender: str) -> tuple[str, ...]:
+    return ("forward",) if contender == "triton" else PASSES
 
 
 def _speed(timings: list[dict[str, float]], flops: float) -> dict[str, Any]:

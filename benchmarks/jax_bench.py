@@ -14,10 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import contenders, reference, timing
-from benchmarks.cases import Case
+from benchmarks.cases import KERNEL_CLOCK, Case
 from benchmarks.inputs import Arrays, make_inputs
 
-_PACKAGES = ("jax", "jaxlib", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "flash-attn3-jax", "tokamax", "torch")
+_PACKAGES = (
+    "jax",
+    "jaxlib",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+    "flash-attn3-jax",
+    "tokamax",
+    "torch",
+    "triton",
+    "jax-triton",
+)
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # Matmuls go to cuBLAS.
 
 
 class Bench:
@@ -28,13 +39,14 @@ class Bench:
         self._seed = jax.ShapeDtypeStruct((), jnp.uint32)
         self._make_inputs = lambda seed: make_inputs(case, jax.random.key(seed))
         self._shapes = jax.eval_shape(self._make_inputs, self._seed)
+        self._lowered: dict[tuple[str, str], tuple[jax.stages.Lowered, float]] = {}
         self._programs: dict[tuple[str, str], jax.stages.Compiled] = {}
         self._helpers: dict[Any, jax.stages.Compiled] = {}
         self._expected: dict[Case, Arrays] = {}
         self._clock = _choose_clock()
 
     def environment(self) -> dict[str, str]:
-        clock = "CUPTI kernel time" if self._clock is timing.kernel_times else "wall time"
+        clock = KERNEL_CLOCK if self._clock is timing.kernel_times else "wall time"
         found = {"device": jax.devices()[0].device_kind, "clock": clock, "python": platform.python_version()}
         if self._case.implementation:
             found["implementation"] = self._case.implementation
@@ -43,19 +55,21 @@ class Bench:
                 found[package] = importlib.metadata.version(package)
         return found
 
-    def prepare(self, contender: str, pass_name: str) -> dict[str, float]:
-        """Compiles one pass of one contender, and everything its check will need."""
+    def lower(self, contender: str, pass_name: str) -> None:
+        """The part of compiling that leaves the device alone."""
         case = self._variant(contender)
-        function = contenders.pass_function(contenders.build(contender, case), case, pass_name)
+        function = contenders.pass_function(self._build(contender, case), case, pass_name)
         start = time.perf_counter()
         lowered = jax.jit(function).lower(self._shapes)
-        lowered_at = time.perf_counter()
-        program = self._programs[contender, pass_name] = lowered.compile()
-        figures = {"lower_seconds": lowered_at - start, "compile_seconds": time.perf_counter() - start}
-        if memory := program.memory_analysis():
-            figures["temporary_bytes"] = memory.temp_size_in_bytes
-        if not case.layers:
-            self._prepare_check(contender, pass_name, program.out_info)
+        self._lowered[contender, pass_name] = lowered, time.perf_counter() - start
+
+    def compile(self, contender: str, pass_name: str) -> dict[str, float]:
+        """Compiles a pass that has been lowered, and everything its check will need."""
+        # For dense attention the autotuner would take gigabytes of device memory, which others need.
+        figures = self._finish_compiling(contender, pass_name, UNTUNED if contender == "xla" else None)
+        if not self._case.layers:
+            self._prepare_check(contender, pass_name)
+            contenders.warm_up(contender, self._case)
         return figures
 
     def check(self, contender: str, pass_name: str) -> dict[str, float]:
@@ -80,12 +94,25 @@ class Bench:
     def _variant(self, contender: str) -> Case:
         return self._case.plain() if contender == "plain" else self._case
 
-    def _prepare_check(self, contender: str, pass_name: str, results: Any) -> None:
-        case = self._variant(contender).exact()
+    def _build(self, contender: str, case: Case) -> contenders.Attend:
+        return contenders.build(contender, case)
+
+    def _finish_compiling(self, contender: str, pass_name: str, options: Any) -> dict[str, float]:
+        (lowered, seconds), start = self._lowered.pop((contender, pass_name)), time.perf_counter()
+        program = self._programs[contender, pass_name] = lowered.compile(options)
+        figures = {"lower_seconds": seconds, "compile_seconds": seconds + time.perf_counter() - start}
+        if memory := program.memory_analysis():
+            figures["temporary_bytes"] = memory.temp_size_in_bytes
+        return figures
+
+    def _prepare_check(self, contender: str, pass_name: str) -> None:
+        case, results = self._variant(contender).exact(), self._programs[contender, pass_name].out_info
         self._helper("inputs", self._make_inputs, self._seed)
         expected = self._helper(case, functools.partial(reference.expected_results, case), self._shapes)
+        # Contenders whose results look alike share the program that compares them.
+        key = case, *((name, result.shape, result.dtype) for name, result in results.items())
         compare = functools.partial(reference.relative_errors, case)
-        self._helper((contender, pass_name), compare, results, expected.out_info)
+        self._helpers[contender, pass_name] = self._helper(key, compare, results, expected.out_info)
 
     def _helper(self, key: Any, function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
         if key not in self._helpers:
@@ -96,8 +123,7 @@ class Bench:
 
 def _compile_quickly(function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
     """Compiles without autotuning, which would cost seconds and hold on to device memory."""
-    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    return jax.jit(function).lower(*arguments).compile(options)
+    return jax.jit(function).lower(*arguments).compile(UNTUNED)
 
 
 def _choose_clock() -> timing.Clock:

@@ -50,10 +50,19 @@ def _off_grid(name: str, **shape: Any) -> list[Case]:
     ]
 
 
+def _length_case(length: int) -> Case:
+    """Short sequences come in batches, so that they fill the GPU too."""
+    batch, peers = max(2**16 // length, 1), ("cudnn", "fa3", "triton", "xla")
+    return Case(
+        name=f"length-{length // 1024}k", batch=batch, length=length, heads=4, causal=True, peers=peers
+    )
+
+
 def _deterministic(case: Case) -> Case:
     return dataclasses.replace(case, name=f"deterministic-{case.name}", deterministic=True, peers=("plain",))
 
 
+_WITHOUT_FEATURES = ("cudnn", "fa3", "fa2", "tokamax", "triton", "xla")  # The peers for plain attention.
 _DOCUMENTS = (300, 1700, 900, 2500, 120, 1400, 672, 600)
 
 SUITES: dict[str, list[Case]] = {
@@ -64,9 +73,9 @@ SUITES: dict[str, list[Case]] = {
         for causal in (False, True)
     ],
     "models": [
-        _model("gqa", "cudnn", "fa3", "fa2", "tokamax", "xla"),
+        _model("gqa", *_WITHOUT_FEATURES),
         _model("window", "cudnn", "fa3", "tokamax", "xla", window=1024),
-        Case(name="vit", batch=256, length=197, heads=12, head_dim=64),
+        Case(name="vit", batch=256, length=197, heads=12, head_dim=64, peers=_WITHOUT_FEATURES),
     ],
     "off-grid": [
         *_off_grid("tokens-3000", batch=5, length=3000),
@@ -101,10 +110,7 @@ SUITES: dict[str, list[Case]] = {
         *(_model(f"head-{size}", "cudnn", head_dim=size) for size in (72, 80, 96, 192)),
         _model("head-192-128", "cudnn", "tokamax", head_dim=192, value_dim=128),
     ],
-    "lengths": [
-        Case(name=f"length-{size}k", length=size * 1024, heads=4, causal=True, peers=("cudnn",))
-        for size in (8, 32, 128)
-    ],
+    "lengths": [_length_case(1024 * 2**power) for power in range(8)],
     "fp8": [
         *(
             _fp8_case(head_dim, 16384, causal, given=given)

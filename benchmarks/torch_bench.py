@@ -23,7 +23,10 @@ class TorchBench:
         """The reference's scores at `(b, h, i, j)`, after the case's masks and features."""
         raise NotImplementedError
 
-    def prepare(self, contender: str, pass_name: str) -> dict[str, float]:
+    def lower(self, contender: str, pass_name: str) -> None:
+        """PyTorch compiles by running, so it can do nothing without the device."""
+
+    def compile(self, contender: str, pass_name: str) -> dict[str, float]:
         start = time.perf_counter()
         _run(self._attend, self._inputs, pass_name)
         self.ping()

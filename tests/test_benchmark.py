@@ -1,7 +1,10 @@
 """The benchmark counts work rightly, notices wrong results, and outlives contenders that fail."""
 
+import collections
 import json
 import math
+import threading
+import time
 import types
 from unittest import mock
 
@@ -26,11 +29,12 @@ class Bench:
         self.clock, self.broken = itertools.count(1), False
     def environment(self):
         return {"device": "scripted"}
-    def prepare(self, contender, pass_name):
+    def lower(self, contender, pass_name):
         if contender == "refuses":
             raise NotImplementedError("not this shape")
         if contender == "absent":
             import a_library_that_is_not_installed
+    def compile(self, contender, pass_name):
         return {"compile_seconds": 1.0}
     def check(self, contender, pass_name):
         self.ping()
@@ -104,8 +108,9 @@ def test_reference_agrees_with_the_library_but_not_if_features_are_dropped(field
     )
     monkeypatch.setattr(jax_bench, "_choose_clock", lambda: timing.wall_times)
     bench = jax_bench.Bench(case)
-    bench.prepare(OURS, "train")
-    bench.prepare("careless", "forward")
+    for cell in [(OURS, "train"), ("careless", "forward")]:
+        bench.lower(*cell)
+        bench.compile(*cell)
     errors = bench.check(OURS, "train")
     assert errors.keys() == {"out", "query", "key", "value"} | (fields.keys() & {"bias", "sinks"})
     assert max(errors.values()) < cases.TOLERANCES[case.dtype] < bench.check("careless", "forward")["out"]
@@ -157,6 +162,27 @@ def test_a_bad_contender_costs_only_its_own_cells(scripted):
     assert json.loads(json.dumps(record, allow_nan=False))["results"]["errs"]["train"]["errors"] == {
         "out": None
     }
+
+
+@pytest.mark.parametrize("clock", [cases.KERNEL_CLOCK, "wall time"])
+def test_only_lowering_overlaps_a_timing_and_only_if_the_clock_ignores_the_host(clock, monkeypatch):
+    running, beside_timing, lock = collections.Counter(), set(), threading.Lock()
+
+    def call(method, *_, timeout=None):
+        with lock:
+            running[method] += 1
+            if running["time"]:
+                beside_timing.update(running - collections.Counter(time=1))
+        time.sleep(0.03 if method in ("errand", "lower") else 0.001)
+        with lock:
+            running[method] -= 1
+        return {"environment": {"clock": clock}, "time": [{"kernel": 1.0}]}.get(method, {})
+
+    monkeypatch.setattr(contest, "Worker", lambda *_: types.SimpleNamespace(call=call, stop=lambda: None))
+    contests = [contest.Contest("suite", Case(**SMALL), [], SETTINGS) for _ in range(5)]
+    assert list(schedule.run(contests, jobs=2, errands=[lambda: call("errand")])) == contests
+    assert {cell.status for one in contests for cell in one.cells} == {"ok"}
+    assert beside_timing == ({"lower"} if clock == cases.KERNEL_CLOCK else set())
 
 
 def test_a_hung_worker_is_ended(scripted):
