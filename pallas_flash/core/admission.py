@@ -52,6 +52,6 @@ class Request:
         band = dataclasses.replace(rules.band, offset=start, query_lengths=count, key_lengths=length)
         return dataclasses.replace(rules, band=band)
 
-    def gain(self, rules: Rules) -> Array:
-        """The factor on the output, which is NaN for a sequence that failed."""
-        return jnp.where(self.admit().failed, jnp.float32(jnp.nan), jnp.float32(1)) * rules.dropout_gain
+    def poison(self) -> Array:
+        """NaN for a sequence that failed, which its output must then be, and otherwise zero."""
+        return jnp.where(self.admit().failed, jnp.float32(jnp.nan), jnp.float32(0))

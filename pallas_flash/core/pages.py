@@ -78,7 +78,7 @@ class CachedProblem:
 
     @property
     def placed_rules(self) -> Rules:
-        return with_gain(self.request.place(self.rules), self.request.gain(self.rules))
+        return with_gain(self.request.place(self.rules), self.rules.dropout_gain + self.request.poison())
 
 
 @pytree

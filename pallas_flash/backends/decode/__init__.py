@@ -100,6 +100,4 @@ def _run(
     partials, pages = attend_in_parts(call, batch_shape, tiles, split)
     like = jax.ShapeDtypeStruct((*call.query.shape[:-1], pages.values.shape[-1]), dtype)
     column_of = fp8.column if pages.values.dtype == jnp.float8_e4m3fn else lambda channel: channel
-    return merge(
-        partials, call.rules, call.request, call.search, batch_shape, key_heads, like, column_of
-    ), pages
+    return merge(partials, call.rules, batch_shape, key_heads, like, column_of), pages

@@ -18,6 +18,7 @@ FIXED_PART = 1024  # Keys in a part of a batch-invariant call, for each tile of 
 
 _LONG = 2048  # Keys, beside which starting and finishing a sequence take little time.
 _FEW_PARTS = 4  # For one block. Its copies pause between them.
+_FEW_STEPS = 16  # For one block.
 _RESERVED = 1024  # By CUDA, for each block.
 _PER_MULTIPROCESSOR = {(8, 0): 164 * 1024, (9, 0): 228 * 1024, (10, 0): 228 * 1024, (10, 3): 228 * 1024}
 
@@ -47,11 +48,10 @@ def choose_split(call: Call, packing: Packing, tiles: Tiles, target: Target, bat
     blocks = pages.keys.shape[2] * packing.num_tiles  # Of a worker.
     fills_gpu = 10 * (target.multiprocessors % blocks) <= target.multiprocessors
     has_few_parts = sequences * blocks <= _FEW_PARTS * target.multiprocessors
-    wanted = (
-        1
-        if fills_gpu and has_few_parts and _only_streams(call, packing, tiles)
-        else BLOCKS_PER_MULTIPROCESSOR
-    )
+    is_brief = sequences * steps * blocks <= _FEW_STEPS * target.multiprocessors
+    # A second block hides the page table's latency, but a brief call loses more by merging twice the parts.
+    needs_one = _only_streams(call, packing, tiles) and (pages.table is None or is_brief)
+    wanted = 1 if fills_gpu and has_few_parts and needs_one else BLOCKS_PER_MULTIPROCESSOR
     resident = min(_available(target) // (shared_bytes(scratch(tiles, pages)) + _RESERVED), wanted)
     return EvenSplit(sequences, min(max(resident * target.multiprocessors // blocks, 1), sequences * steps))
 
@@ -59,10 +59,9 @@ def choose_split(call: Call, packing: Packing, tiles: Tiles, target: Target, bat
 def _only_streams(call: Call, packing: Packing, tiles: Tiles) -> bool:
     """Whether one block on each multiprocessor keeps the memory busy. More copies in flight then slow it.
 
-    A second block hides what else there is to wait for: page tables, widening FP8, features, short sequences.
+    A second block hides what else there is to wait for: widening FP8, features, short sequences.
     """
     keys, rules = call.pages.keys, call.rules
-    is_direct = call.pages.table is None and keys.dtype.itemsize == 2
     fills_slots = tiles.stages == STAGES and PAGE_UNIT * keys.shape[-1] * keys.dtype.itemsize >= SLOT_BYTES
     is_light = rules.kind is Kind.PLAIN and packing.num_tiles == 1 and rules.band.typical_keys >= _LONG
-    return is_direct and fills_slots and is_light
+    return keys.dtype.itemsize == 2 and fills_slots and is_light

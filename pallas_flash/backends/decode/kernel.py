@@ -136,20 +136,24 @@ class _Block:
 
     def count_steps(self, sequence: Array) -> Array:
         """Without the search, a sequence that lacks a page gets steps too. It reads nothing in them."""
-        start, stop = self.span(self.rules_of(sequence, None))
+        start, stop = self.span(self.rules_of(sequence, None)[0])
         size = self.tiles.block_kv
         return jnp.where(start < stop, divide(stop - (start & -PAGE_UNIT) + size - 1, size)[0], 0)
 
-    def rules_of(self, sequence: Array, search: requests.Search | None) -> Rules:
+    def rules_of(self, sequence: Array, search: requests.Search | None) -> tuple[Rules, Array | float]:
+        """Also returns the number that the sequence's output starts from."""
         rules = operands.select(self.rules, self.batch_shape, sequence, self.first_head)
-        return rules if self.request is None else requests.select(self.request, sequence, search).place(rules)
+        if self.request is None:
+            return rules, 0.0
+        request = requests.select(self.request, sequence, search)
+        return request.place(rules), request.poison()
 
     def span(self, rules: Rules) -> tuple[Array, Array]:
         return rules.band.key_span(*self.packing.tokens(self.tile))
 
     def attend(self, part: Part) -> None:
         stages, size = self.tiles.stages, self.tiles.block_kv
-        rules = self.rules_of(part.sequence, self.search)
+        rules, poison = self.rules_of(part.sequence, self.search)
         softmax = OnlineSoftmax(RegisterRows(), rules.unbounded)
         keys, values = (
             Stream(source, self.head, slots, self.tiles.converts_fp8)
@@ -197,7 +201,7 @@ class _Block:
             load(values, step, early)
         query = self.load_query(part.sequence, keys, rules.band.offset)
         nothing_yet = Running(softmax.rows.max(zeros(8) + jnp.finfo(jnp.float32).min), zeros(8))
-        state = nothing_yet, zeros(values.width), entries
+        state = nothing_yet, zeros(values.width) + poison, entries
         running, output, _ = lax.fori_loop(0, part.stop - part.start, visit, state)
         stream.wait(later=0)  # The copies past the end still write zeros.
         self.store(part, running, output, rules)

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_flash.backends.decode import requests
 from pallas_flash.backends.decode.warps import ROWS, THREADS, own_thread, store_channels
 from pallas_flash.backends.mosaic import operands
 from pallas_flash.backends.mosaic.assembly import Ref
 from pallas_flash.backends.mosaic.barriers import divide
 from pallas_flash.backends.mosaic.launch import block_index, launch
 from pallas_flash.backends.mosaic.operands import Plane
-from pallas_flash.core.admission import Request
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.problem import Result, Rules, Statistics
 from pallas_flash.core.softmax import LOG2E, OnlineSoftmax, Running
@@ -46,8 +44,6 @@ def rebase(maximum: Array, joint_maximum: Array, rules: Rules) -> Array:
 def merge(
     partials: Partials,
     rules: Rules,
-    request: Request | None,
-    search: requests.Search | None,
     batch_shape: Shape,
     key_heads: int,
     like: jax.ShapeDtypeStruct,
@@ -57,37 +53,27 @@ def merge(
     sequences, num_queries, num_heads, size = like.shape
     group_size = num_heads // key_heads
 
-    def kernel(inputs: tuple[Partials, Rules, Any, Any], result: Result, _: Any) -> None:
+    def kernel(inputs: tuple[Partials, Rules], result: Result, _: Any) -> None:
         rest, head = divide(block_index(), num_heads)
         sequence, token = divide(rest, num_queries)
         key_head, member = divide(head, group_size)
         tile, row = divide(token * group_size + member, ROWS)
-        rules, (request, search) = operands.select(inputs[1], batch_shape, sequence, head), inputs[2:]
-        gain = (
-            rules.dropout_gain if request is None else requests.select(request, sequence, search).gain(rules)
-        )
+        rules = operands.select(inputs[1], batch_shape, sequence, head)
         channels = [first + own_thread() for first in range(0, size, THREADS)]
         columns = [column_of(jnp.minimum(channel, size - 1)) for channel in channels]
         running, outputs = _join(inputs[0], sequence, tile * key_heads + key_head, row, columns, rules)
         softmax = OnlineSoftmax(_SingleRow(), rules.unbounded)  # type: ignore[arg-type]
         normaliser, statistics = softmax.finish(running, rules.factors[-1], rules.sinks)
         for first, output in zip(range(0, size, THREADS), outputs, strict=True):
-            store_channels(output * (normaliser * gain), result.output.at[sequence, token, head], first)
+            normalised = output * (normaliser * rules.dropout_gain)
+            store_channels(normalised, result.output.at[sequence, token, head], first)
         for ref, value in zip(*map(jax.tree.leaves, (result.statistics, statistics)), strict=True):
             ref[sequence, head, token] = value
 
     rows: Any = jax.ShapeDtypeStruct((sequences, num_heads, num_queries), jnp.float32)
     result = Result(like, Statistics(rows, rows, rows) if rules.unbounded else Statistics(rows))  # type: ignore[arg-type]
     blocks = sequences * num_queries * num_heads
-    return launch(
-        kernel,
-        (partials, rules, request, search),
-        result,
-        (),
-        name="flash_decode_merge",
-        blocks=blocks,
-        warpgroups=1,
-    )
+    return launch(kernel, (partials, rules), result, (), name="flash_decode_merge", blocks=blocks, warpgroups=1)
 
 
 def _join(

@@ -28,9 +28,9 @@ from pallas_flash.backends.mosaic.backward_pass import (
     Outputs,
     Share,
 )
-from pallas_flash.backends.mosaic.barriers import WARPS, Barriers, Ring
+from pallas_flash.backends.mosaic.barriers import Barriers, Ring
 from pallas_flash.backends.mosaic.copies import Tokens
-from pallas_flash.backends.mosaic.launch import launch, specialize, warpgroup_index
+from pallas_flash.backends.mosaic.launch import launch, specialize, warpgroup_index, warpgroups_for
 from pallas_flash.backends.mosaic.scheduler import Job, Queue
 from pallas_flash.backends.mosaic.shared import PANEL, Buffer, Matrix, round_up
 from pallas_flash.backends.mosaic.tile import zeros
@@ -53,11 +53,14 @@ class Scratch(NamedTuple):
     d_output_ring: Ring
     exchanged: Barriers  # Both warpgroups have written a step's dS, and so are done with the step before.
     finished: Barriers  # Both warpgroups are done with a tile's keys and values.
+    gate: Ring | None  # If deterministic: a step may add to dQ, and its additions have landed.
     landing: Barriers
     queue: Queue
 
 
-def scratch(tiles: BackwardTiles, head_size: int, value_size: int, dtype: Any, num_terms: int) -> Scratch:
+def scratch(
+    tiles: BackwardTiles, head_size: int, value_size: int, dtype: Any, num_terms: int, deterministic: bool
+) -> Scratch:
     piece = _pieces(head_size, tiles.block_q)[0]
     exchange = Buffer.declare(2, tiles.block_q, tiles.block_kv, dtype)
     return Scratch(
@@ -74,8 +77,9 @@ def scratch(tiles: BackwardTiles, head_size: int, value_size: int, dtype: Any, n
         Ring.declare(tiles.stages, readers=WARPGROUPS),
         Barriers.declare(1, from_warpgroups=WARPGROUPS),
         Barriers.declare(1, from_warpgroups=WARPGROUPS),
+        Ring.declare(1, readers=WARPGROUPS) if deterministic else None,
         Barriers.declare(1, from_loader=1),
-        Queue.declare(WARPGROUPS),
+        Queue.declare(WARPGROUPS, lone_warps=int(deterministic)),
     )
 
 
@@ -90,8 +94,8 @@ def backward(
 
     def start(inputs: Inputs, outputs: Outputs) -> Outputs:
         sizes = inputs.key.shape[-1], inputs.value.shape[-1]
-        shared = scratch(tiles, *sizes, inputs.key.dtype, backward_pass.count_terms(problem))
-        blocks, groups = schedule.blocks, WARPGROUPS + 1
+        shared = scratch(tiles, *sizes, inputs.key.dtype, backward_pass.count_terms(problem), deterministic)
+        blocks, groups = schedule.blocks, warpgroups_for(WARPGROUPS, 1 + deterministic)
         return launch(
             kernel, inputs, outputs, shared, name="flash_backward", blocks=blocks, warpgroups=groups
         )
@@ -101,7 +105,7 @@ def backward(
         given, tiles.block_q, pieces, sums.load, lambda x, to: to.write(x), _send
     )
     total, d_key, d_value = backward_pass.run(
-        start, given, tiles, schedule, workspace.zeros(), WARPGROUPS, deterministic
+        start, given, tiles, schedule, workspace.zeros(), 1, deterministic
     )
     return workspace.finish(total), d_key, d_value
 
@@ -135,7 +139,25 @@ class _Kernel(BackwardKernel[Scratch, BackwardTiles]):
             for index in range(WARPGROUPS):
                 pl.when(warpgroup_index() == index)(_Warpgroup(self, index).run)
 
-        specialize(WARPGROUPS, load, compute)
+        def keep_gate() -> None:
+            self.shared.queue.follow(self.schedule, self.keep_gate, jnp.int32(0))
+
+        specialize(WARPGROUPS, compute, load, *([] if self.shared.gate is None else [keep_gate]))
+
+    def keep_gate(self, job: Job, done: Array) -> Array:
+        """Lets each step add to dQ once all earlier keys have. That takes a warp that has time to wait."""
+        tile, gate = self.key_block(job), self.shared.gate
+        assert gate is not None
+
+        def admit(head: Head, step: Array, item: Array, _: None) -> None:
+            block = head.walk.step(step)[0]
+            turn = self.outputs.turns.at[head.row, block, 0]
+            sums.wait_for_turn(turn, self.place(tile, head, block))
+            gate.ready.arrive(item)
+            gate.free.wait(item)
+            sums.end_turn(turn)
+
+        return self.for_each_step(tile, admit, done, None)[0]
 
     def for_each_step[T](self, tile: KeyBlock, visit: Any, done: Array, state: T) -> tuple[Array, T]:
         """Calls `visit(head, step, item, state)` for each head and each of its blocks that see the tile."""
@@ -205,13 +227,22 @@ class _Warpgroup:
         slot = shared.key_ring.wait(job.number)
         keys, values = shared.keys[slot], shared.values[slot]
         start = _Sums(zeros(self.key_columns[1]), zeros(self.value_columns[1]))
-        visit = functools.partial(self.visit, tile, keys, values)
-        done, total = self.kernel.for_each_step(tile, visit, done, start)
+        visit = functools.partial(self.visit, tile, keys, values, done)
+        now_done, total = self.kernel.for_each_step(tile, visit, done, start)
+        self.report_before(now_done, done)
         self.store(tile, total, keys, values)
-        return done
+        return now_done
 
     def visit(
-        self, tile: KeyBlock, keys: Matrix, values: Matrix, head: Head, step: Array, item: Array, total: _Sums
+        self,
+        tile: KeyBlock,
+        keys: Matrix,
+        values: Matrix,
+        first_item: Array,
+        head: Head,
+        step: Array,
+        item: Array,
+        total: _Sums,
     ) -> _Sums:
         kernel, shared, (block, is_listed_partial) = self.kernel, self.shared, head.walk.step(step)
         slot = shared.query_ring.wait(item)
@@ -219,6 +250,7 @@ class _Warpgroup:
         products = self.start_scores(keys, queries, kernel.head_size)  # Sᵀ = K Qᵀ
         shared.d_output_ring.wait(item)
         d_weights = self.start_scores(values, d_outputs, kernel.value_size)  # dPᵀ = V dOᵀ
+        self.report_before(item, first_item)
         weights, d_scores = kernel.score_gradient(
             head.rules,
             kernel.locate(tile, head.rules, block, is_listed_partial, self.share),
@@ -244,7 +276,7 @@ class _Warpgroup:
             d_value = start_d_value(shared.weights[item & 1].T)
         left = d_scores if shared.weights is None else exchanged.T
         d_key = wgmma.start(left, queries.columns(*self.key_columns), total.d_key)  # dK += dSᵀ Q
-        self.add_d_queries(tile, head, block, d_queries, later=1 + self.tiles.shares_keys)
+        self.add_d_queries(head, block, item, d_queries, later=1 + self.tiles.shares_keys)
         total = _Sums(wgmma.finish(d_key), wgmma.finish(d_value))
         shared.query_ring.release(item)
         shared.d_output_ring.release(item)
@@ -265,18 +297,24 @@ class _Warpgroup:
         ]
 
     def add_d_queries(
-        self, tile: KeyBlock, head: Head, block: Array, started: list[wgmma.Pending], later: int
+        self, head: Head, block: Array, item: Array, started: list[wgmma.Pending], later: int
     ) -> None:
-        outputs = self.kernel.outputs
-        through = None if self.shared.d_queries is None else self.shared.d_queries.at[self.index]
-        if outputs.turns is not None:
-            turn = outputs.turns.at[head.row, block, WARPS * self.index + warp_index()]
-            sums.wait_for_turn(turn, self.kernel.place(tile, head, block))
+        total, gate = self.kernel.outputs.d_query, self.shared.gate
+        through = self.shared.d_queries.at[self.index] if self.tiles.staged else None
+        if gate is not None:
+            gate.wait(item)
         for number, (piece, product) in enumerate(zip(self.pieces, started, strict=True), 1):
             part = wgmma.finish(product, later + len(started) - number)
-            sums.add(part, outputs.d_query.at[head.row, block, piece.number], through)
-        if outputs.turns is not None:
-            sums.end_turn(turn)
+            sums.add(part, total.at[head.row, block, piece.number], through)
+        if gate is not None and not self.tiles.staged:
+            sums.wait_for_additions()
+            gate.release(item)
+
+    def report_before(self, item: Array, first_item: Array) -> None:
+        """Staged additions land a while after their step, so they are reported from within the next one."""
+        if (gate := self.shared.gate) is not None and self.tiles.staged:
+            sums.wait_for_additions()
+            pl.when(item > first_item)(lambda: gate.release(item - 1))
 
     def store(self, tile: KeyBlock, total: _Sums, keys: Matrix, values: Matrix) -> None:
         kernel, shared, first_key = self.kernel, self.shared, self.share.first_key

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.experimental import pallas as pl
 
@@ -12,9 +12,11 @@ from pallas_flash.backends.hopper.backward import scratch as backward_scratch
 from pallas_flash.backends.hopper.forward import scratch as forward_scratch
 from pallas_flash.backends.hopper.fp8_forward import scratch as fp8_scratch
 from pallas_flash.backends.hopper.tiles import BackwardTiles, ForwardTiles
+from pallas_flash.backends.mosaic.assembly import TILE_ROWS
 from pallas_flash.backends.mosaic.backward_pass import count_terms
 from pallas_flash.backends.mosaic.launch import register_budget
 from pallas_flash.backends.mosaic.limits import Fitting, describe_backward, describe_forward, has_registers
+from pallas_flash.backends.mosaic.shared import round_up
 from pallas_flash.core.config import Options
 from pallas_flash.core.fp8 import BLOCK
 from pallas_flash.core.problem import Kind, Problem
@@ -72,23 +74,49 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     config = options.config
     fitting = Fitting("hopper", SHARED_MEMORY, problem, config)
     table = FORWARD if problem.rules.quantization is None else FP8_FORWARD
-    forward = next(tiles for tiles in _matches(table, fitting) if _is_worth(tiles.block_q, fitting))
-    backward = next(_matches(BACKWARD, fitting))
+    forward = next(_forward_choices(table, fitting))
+    backward = next(row.tiles for row in _matches(BACKWARD, fitting) if _is_long_enough(row, fitting))
     if backward.shares_keys and sum(fitting.sizes) <= LOPSIDED_SIZES:
         backward = LOPSIDED_BACKWARD
-    if any(size is not None for size in (config.block_q, config.block_kv, config.num_stages)):
+    wished = config.block_q, config.block_kv, config.num_stages
+    own = forward.block_q, fitting.even_block_kv(forward.block_kv), forward.stages
+    if any(wish not in (None, size) for wish, size in zip(wished, own, strict=True)):
         # A user's sizes amend the most general row, so that they mean the same for every length.
         size = min(row.head_size for row in table if row.head_size >= max(fitting.sizes))
-        *_, forward = _matches([row for row in table if row.head_size == size], fitting)
+        forward = [row for row in table if row.head_size == size][-1].tiles
     return _forward_tiles(forward, fitting), _backward_tiles(backward, fitting)
 
 
-def _matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Tiles]:
-    rules, size = fitting.problem.rules, max(fitting.sizes)
-    kind, length = rules.kind, rules.band.typical_keys
-    return (
-        row.tiles for row in table if size <= row.head_size and kind in row.kinds and length >= row.length
-    )
+def _matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Row[Tiles]]:
+    kind, size = fitting.problem.rules.kind, max(fitting.sizes)
+    return (row for row in table if size <= row.head_size and kind in row.kinds)
+
+
+def _is_long_enough(row: Row[Any], fitting: Fitting) -> bool:
+    return fitting.problem.rules.band.typical_keys >= row.length
+
+
+def _forward_choices(table: list[Row[ForwardTiles]], fitting: Fitting) -> Iterator[ForwardTiles]:
+    for row in _matches(table, fitting):
+        if _gains_from_packing(row.tiles, fitting.problem):
+            yield row.tiles._replace(block_q=TILE_ROWS, heads=row.tiles.warpgroups)
+        elif _is_long_enough(row, fitting) and _is_worth(row.tiles.block_q, fitting):
+            yield row.tiles
+
+
+def _gains_from_packing(tiles: ForwardTiles, problem: Problem) -> bool:
+    """Whether the warpgroups should take the same 64 queries of several heads that share their keys.
+
+    That leaves no warpgroup without queries, and wastes less of a tall tile on the diagonal.
+    """
+    rules, count, length = problem.rules, tiles.warpgroups, problem.num_queries
+    if problem.group_size % count or rules.masks or rules.quantization is not None:
+        return False
+    jobs = math.prod(problem.score_shape[:-2]) // count * pl.cdiv(length, TILE_ROWS)
+    is_fuller = 9 * round_up(length, TILE_ROWS) <= 8 * round_up(length, tiles.block_q)
+    if count == 2:
+        return is_fuller and 2 * jobs > _MULTIPROCESSORS
+    return (is_fuller or not rules.band.is_open) and jobs >= 2 * _MULTIPROCESSORS
 
 
 def _is_worth(block_q: int, fitting: Fitting) -> bool:
@@ -139,7 +167,7 @@ def _backward_tiles(table: BackwardTiles, fitting: Fitting) -> BackwardTiles:
     block_q = fitting.field("backward_block_q", table.block_q // step * step, range(32, 129, step))
     tiles = table._replace(block_q=block_q, block_kv=block_kv)
     options = [tiles, tiles._replace(key_stages=1), tiles._replace(key_stages=1, staged=False)]
-    scratch = functools.partial(backward_scratch, num_terms=count_terms(fitting.problem))
+    scratch = functools.partial(backward_scratch, num_terms=count_terms(fitting.problem), deterministic=True)
     described, available = describe_backward(tiles), register_budget(WARPGROUPS)[0]
     tiles = fitting.first_to_fit(options, scratch, described)
     fitting.check_registers((sum(sizes) // 2 + block_q) * block_kv // 128, available, described)

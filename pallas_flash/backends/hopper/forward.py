@@ -7,7 +7,7 @@ In one step it starts this block's `Q Kᵀ` and the previous block's `P V`, and 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,7 +18,7 @@ from pallas_flash.backends.hopper import pages
 from pallas_flash.backends.hopper.tiles import CACHE_BYTES, ForwardTiles
 from pallas_flash.backends.mosaic import copies, forward_pass, wgmma
 from pallas_flash.backends.mosaic.assembly import TILE_ROWS, Ref, compute_now, keep_wide
-from pallas_flash.backends.mosaic.barriers import Barriers, Ring, Turns
+from pallas_flash.backends.mosaic.barriers import Barriers, Ring, Turns, divide
 from pallas_flash.backends.mosaic.forward_pass import ForwardKernel, Inputs, Outputs, Work, masked_scores
 from pallas_flash.backends.mosaic.inputs import Units
 from pallas_flash.backends.mosaic.launch import launch, specialize, warpgroup_index
@@ -31,6 +31,9 @@ from pallas_flash.core.problem import Problem, Result, Rules, Statistics
 from pallas_flash.core.scores import Scores
 from pallas_flash.core.softmax import LAZY_SLACK, OnlineSoftmax, Running
 from pallas_flash.core.tile import Index
+
+
+EARLY = True
 
 
 class Scratch(NamedTuple):
@@ -60,7 +63,7 @@ def scratch(tiles: ForwardTiles, head_size: int, value_size: int, dtype: Any) ->
 
 
 def forward(problem: Problem, units: Units | None, tiles: ForwardTiles, target: Target) -> Result:
-    schedule = forward_pass.schedule_for(problem, tiles.block_q, target, CACHE_BYTES)
+    schedule = forward_pass.schedule_for(problem, tiles.block_q, target, CACHE_BYTES, tiles.heads)
     table = problem.table if isinstance(problem, PagedProblem) else None
 
     def kernel(given: tuple[Inputs, Ref], outputs: Outputs, shared: Scratch) -> None:
@@ -80,8 +83,6 @@ def forward(problem: Problem, units: Units | None, tiles: ForwardTiles, target: 
 class Kernel(ForwardKernel[Scratch, ForwardTiles]):
     warpgroup: Array
     table: Ref | None  # Of the pages, if keys and values lie in pages.
-    # Whether each matmul's block is waited for while the matmul before it runs. Not for tiles that overlap.
-    waits_early: ClassVar[bool] = False
 
     def run(self) -> None:
         """Both roles count the blocks of keys that have passed through the rings, over all of their jobs."""
@@ -96,11 +97,19 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             )
             copies.wait_for_stores()  # Shared memory must outlive the last store.
 
-        specialize(self.tiles.warpgroups, load, compute)
+        specialize(self.tiles.warpgroups, compute, load)
 
-    def plan(self, job: Job) -> Work:
+    def share(self, warpgroup: Index) -> tuple[Index, Index]:
+        """Which of a job's heads a warpgroup has, and which 64 of its queries."""
+        return (0, warpgroup) if self.tiles.heads == 1 else divide(warpgroup, self.tiles.block_q // TILE_ROWS)
+
+    @property
+    def part(self) -> Index:
+        return self.share(self.warpgroup)[1]
+
+    def plan(self, job: Job, member: Index = 0) -> Work:
         """A tile that sees nothing still visits one block, all of it masked, which gives its zeros."""
-        work = super().plan(job)
+        work = super().plan(job._replace(head=job.head * self.tiles.heads + member))
         return work._replace(walk=dataclasses.replace(work.walk, count=jnp.maximum(work.walk.count, 1)))
 
     def load(self, job: Job, done: Array) -> Array:
@@ -135,7 +144,10 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
 
     def load_queries(self, work: Work) -> None:
         ring, is_wide = self.shared.query_ring, self.inputs.units is not None
-        sources = [self.tokens(self.inputs.query, work, index) for index in range(self.tiles.warpgroups)]
+        sources = [
+            self.tokens(self.inputs.query, work._replace(head=work.head + member), part)
+            for member, part in map(self.share, range(self.tiles.warpgroups))
+        ]
         if is_wide or self.tiles.query_stages == 1:  # They will be read at the last moment.
             for source in sources:
                 copies.prefetch(source, TILE_ROWS)
@@ -145,11 +157,12 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
 
     def attend(self, job: Job, done: Array, turns: Turns) -> Array:
         shared, overlap, softmax = self.shared, self.tiles.overlap, self.softmax
-        keys, values, early = shared.key_ring, shared.value_ring, self.waits_early
-        work, query = self.take_queries(self.plan(job))
+        # Without overlap, each matmul's block is waited for while the matmul before it runs.
+        keys, values, early = shared.key_ring, shared.value_ring, not overlap and EARLY
+        work, query = self.take_queries(self.plan(job, self.share(self.warpgroup)[0]))
 
         def start_scores(step: Index, slot: Index) -> Callable[[int], tuple[Scores, RegisterTile]]:
-            tile, partial = self.locate(work, step, self.warpgroup)
+            tile, partial = self.locate(work, step, self.part)
             pending = self.multiply(query, shared.keys[slot].columns(0, self.head_size))
             rules = self.rules_for(work, slot)
 
@@ -242,7 +255,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
 
     def skip_unseen(self, work: Work, done: Array, turns: Turns) -> Index:
         """Passes over the first blocks, where only later warpgroups see anything. Returns their number."""
-        band, start = work.rules.band, work.query_start + self.warpgroup * TILE_ROWS
+        band, start = work.rules.band, work.query_start + self.part * TILE_ROWS
         if band.right is None and band.query_lengths is None and band.num_queries % self.tiles.block_q == 0:
             return 0
         _, stop = band.key_span(start, start + TILE_ROWS)
@@ -265,7 +278,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
         """Float32 queries are not the loader's to copy: they are scaled and rounded on their way in."""
         if self.inputs.units is None:
             return work, self.query_matrix(self.shared.query_ring.wait(self.query_item(work.job.number)))
-        (work, narrowed), query = self.narrow_queries(work, self.warpgroup), self.query_matrix(self.warpgroup)
+        (work, narrowed), query = self.narrow_queries(work, self.part), self.query_matrix(self.warpgroup)
         query.write(narrowed)
         plgpu.commit_smem()  # The matmuls may now read the queries.
         return work, query
@@ -273,11 +286,11 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
     def store(self, work: Work, output: Array, statistics: Statistics) -> None:
         if self.inputs.units is None:
             slot = self.shared.query_ring.ready.slot(self.query_item(work.job.number))
-            target = self.tokens(self.outputs.output, work, self.warpgroup)
+            target = self.tokens(self.outputs.output, work, self.part)
             copies.store_tile(output, self.shared.queries[slot].columns(0, self.value_size), target)
         else:
-            self.store_float32(work, self.warpgroup, output, self.inputs.units)
-        self.store_statistics(work, self.warpgroup, statistics)
+            self.store_float32(work, self.part, output, self.inputs.units)
+        self.store_statistics(work, self.part, statistics)
         if self.tiles.query_stages == 1:
             self.release_queries(work.job.number)
 

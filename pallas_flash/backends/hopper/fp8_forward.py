@@ -6,7 +6,7 @@ float32 output afterwards, by the same instruction that lets that output shrink.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -82,7 +82,6 @@ class _Output(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Kernel(pipeline.Kernel):
     units: _Units
-    waits_early: ClassVar[bool] = True
 
     @property
     def value_size(self) -> int:

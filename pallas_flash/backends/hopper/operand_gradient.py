@@ -44,7 +44,7 @@ class _Kernel(OperandKernel[Scratch]):
         def load(ticket: Array, item: Array) -> Array:
             return self.sum_over_steps(ticket, item, self.load, None)[0]
 
-        specialize(WARPGROUPS, lambda: self.for_each_ticket(load), super().run)
+        specialize(WARPGROUPS, super().run, lambda: self.for_each_ticket(load))
 
     def load(self, step: Step, _: None) -> None:
         lefts, rights, ring, landing = self.shared

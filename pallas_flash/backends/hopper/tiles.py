@@ -15,10 +15,11 @@ class ForwardTiles(NamedTuple):
     query_stages: int = 2  # With two, a tile's queries arrive while the tile before is being computed.
     overlap: bool = True  # Whether a warpgroup's softmax overlaps its own `P V`, which takes more registers.
     software_exp2: float = 0.0
+    heads: int = 1  # Of one group, whose tiles of queries share each block of keys.
 
     @property
     def warpgroups(self) -> int:
-        return self.block_q // TILE_ROWS
+        return self.heads * self.block_q // TILE_ROWS
 
 
 class BackwardTiles(NamedTuple):

@@ -31,6 +31,9 @@ from pallas_flash.core.problem import Problem, Rules
 from pallas_flash.core.tile import Index
 
 
+_LEAD = 16384
+
+
 class Given(NamedTuple):
     """What the kernels of a backward pass start from."""
 
@@ -74,7 +77,14 @@ def schedule_for(
     heads *= next((n for n in divisors if n * heads * num_tiles >= 2 * target.multiprocessors), group)
     is_even = problem.rules.band.is_open and not problem.rules.masks
     head_bytes = problem.num_queries * (6 * problem.query.shape[-1] + 2 * problem.value.shape[-1])
-    section = 1 if is_even else min(max(cache_bytes // head_bytes, 2), heads)
+    section = 1 if is_even else max(cache_bytes // head_bytes, 2)
+    if deterministic:
+        # A head's tiles follow each other through dQ. More heads at once start them further apart.
+        queries = problem.rules.band.typical_keys * problem.num_queries // problem.num_keys
+        work = max(queries, 64) * problem.num_heads * len(flat_batch(problem.key)) // heads
+        section = max(section, pl.cdiv(_LEAD * target.multiprocessors, work * problem.query.shape[-1]))
+    if section > 1:
+        section = pl.cdiv(heads, max(heads // section, 1))
     # A tile that waits for its turn must be able to count on earlier tiles having started.
     on_demand = deterministic or (not is_even and heads * num_tiles > target.multiprocessors)
     return Schedule(heads, num_tiles, section, target.multiprocessors, on_demand)

@@ -97,10 +97,10 @@ class Ring:
     free: Barriers  # All readers are done with the item: the loader may overwrite it.
 
     @classmethod
-    def declare(cls, stages: int, *, readers: int, copies: int = 1) -> "Ring":
-        return cls(
-            Barriers.declare(stages, from_loader=copies), Barriers.declare(stages, from_warpgroups=readers)
-        )
+    def declare(cls, stages: int, *, readers: int, copies: int = 1, lone_warps: int = 0) -> "Ring":
+        """Its readers are whole warpgroups, and `lone_warps`."""
+        free = Barriers.declare(stages, from_loader=lone_warps, from_warpgroups=readers)
+        return cls(Barriers.declare(stages, from_loader=copies), free)
 
     def acquire(self, item: Array) -> Array:
         """Waits until the loader may write `item`, and returns its slot."""

@@ -42,15 +42,15 @@ class Outputs(NamedTuple):
     counter: Ref
 
 
-def schedule_for(problem: Problem, block_q: int, target: Target, cache_bytes: int) -> Schedule:
+def schedule_for(
+    problem: Problem, block_q: int, target: Target, cache_bytes: int, heads_per_job: int = 1
+) -> Schedule:
     """`cache_bytes` is how much of the L2 cache the heads that are worked on together may fill."""
-    heads, num_tiles = (
-        len(flat_batch(problem.query)) * problem.num_heads,
-        pl.cdiv(problem.num_queries, block_q),
-    )
+    heads = len(flat_batch(problem.query)) * problem.num_heads // heads_per_job
+    num_tiles, group = pl.cdiv(problem.num_queries, block_q), problem.group_size // heads_per_job
     is_even = problem.rules.band.is_open and not problem.rules.masks
     head_bytes = problem.num_keys * (problem.key.shape[-1] + problem.value.shape[-1]) * 2
-    section = 1 if is_even else min(max(cache_bytes // head_bytes, 1) * problem.group_size, heads)
+    section = 1 if is_even else min(max(cache_bytes // head_bytes, 1) * group, heads)
     on_demand = not is_even and heads * num_tiles > target.multiprocessors
     return Schedule(heads, num_tiles, section, target.multiprocessors, on_demand)
 
@@ -68,7 +68,8 @@ def run(
     rules = problem.rules
     lists = plan.list_blocks(plan.survey(problem, tiles.block_q, tiles.block_kv)) if rules.masks else None
     dtype = dtype or (query.dtype if units is None else jnp.float32)
-    rows: Any = jax.ShapeDtypeStruct((schedule.heads, schedule.tiles * tiles.block_q), jnp.float32)
+    heads = len(query) * problem.num_heads
+    rows: Any = jax.ShapeDtypeStruct((heads, schedule.tiles * tiles.block_q), jnp.float32)
     output, statistics, _ = start(
         Inputs(query, key, value, operands.for_kernel(rules), lists, units),
         Outputs(

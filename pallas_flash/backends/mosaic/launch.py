@@ -103,15 +103,22 @@ def register_budget(warpgroups: int) -> tuple[int, int]:
     return compute, min(at_launch - warpgroups * compute, 56)
 
 
-def specialize(warpgroups: int, load: Callable[[], None], compute: Callable[[], None]) -> None:
-    """Runs `compute` on the first `warpgroups`, and `load` on one warp of the last, with few registers."""
+def warpgroups_for(computing: int, lone_warps: int = 1) -> int:
+    """How many to launch for `specialize`. The interpreter knows no warps, and gives each a warpgroup."""
+    return computing + (lone_warps if private.is_interpreting() else 1)
+
+
+def specialize(warpgroups: int, compute: Callable[[], None], *lone_warps: Callable[[], None]) -> None:
+    """Runs `compute` on the first `warpgroups`, and each other role on one warp with few registers."""
     compute_registers, load_registers = register_budget(warpgroups)
 
-    @pl.when(warpgroup_index() == warpgroups)
+    @pl.when(warpgroup_index() >= warpgroups)
     def _() -> None:
         if warpgroups > 1:
             plgpu.set_max_registers(load_registers, action="decrease")
-        pl.when(warp_index() == 0)(load)
+        own = warpgroup_index() - warpgroups if private.is_interpreting() else warp_index()
+        for index, role in enumerate(lone_warps):
+            pl.when(own == index)(role)
 
     @pl.when(warpgroup_index() < warpgroups)
     def _() -> None:

@@ -59,8 +59,8 @@ class Queue:
     ring: Ring
 
     @classmethod
-    def declare(cls, readers: int) -> "Queue":
-        return cls(plgpu.SMEM((2,), jnp.int32), Ring.declare(2, readers=readers))
+    def declare(cls, readers: int, lone_warps: int = 0) -> "Queue":
+        return cls(plgpu.SMEM((2,), jnp.int32), Ring.declare(2, readers=readers, lone_warps=lone_warps))
 
     def lead[T](self, schedule: Schedule, counter: Ref, work: Callable[[Job, T], T], state: T) -> T:
         """The loader's loop over this block's jobs."""

@@ -14,6 +14,7 @@ from pallas_flash.backends.mosaic.assembly import (
     ONE_LANE,
     Ref,
     lane_index,
+    nothing,
     ptx,
     shared_address,
     warp_index,
@@ -74,10 +75,14 @@ def _end_turn_twin(turn: Ref) -> None:
 
 @with_twin(_end_turn_twin)
 def end_turn(turn: Ref) -> None:
-    """Waits until the calling warp's additions have landed, and counts them in `turn`."""
-    text = f"""cp.async.bulk.wait_group 0; bar.warp.sync 0xffffffff;
-        {ONE_LANE} red.release.gpu.global.add.s32 [$turn], 1;"""
-    ptx(text, turn=turn)
+    """Counts a contribution in `turn`, after all additions that the calling warp has seen land."""
+    ptx(f"{ONE_LANE} red.release.gpu.global.add.s32 [$turn], 1;", turn=turn)
+
+
+@with_twin(nothing)
+def wait_for_additions() -> None:
+    """Waits until the calling warp's asynchronous additions have landed."""
+    ptx("cp.async.bulk.wait_group 0; bar.warp.sync 0xffffffff;")
 
 
 @with_twin(lambda turn: turn[...])
