@@ -11,6 +11,7 @@ from pallas_flash.explanation import Explanation, explain
 from pallas_flash.merge import merge_attention
 from pallas_flash.packing import segment_ids_from_offsets
 from pallas_flash.ring import from_zigzag, ring_attention, to_zigzag
+from pallas_flash.tuning.function import tune
 
 __all__ = [
     "FP8",
@@ -32,5 +33,6 @@ __all__ = [
     "ring_attention",
     "segment_ids_from_offsets",
     "to_zigzag",
+    "tune",
     "use_implementation",
 ]

@@ -2,16 +2,25 @@
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from pallas_flash import check
+from pallas_flash import check, dispatch
+from pallas_flash.tuning import command, keys, shapes
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pallas_flash")
     commands = parser.add_subparsers(title="commands", metavar="command", required=True)
+    _add_check(commands)
+    _add_tune(commands)
+    options = parser.parse_args(arguments)
+    return 0 if options.run(options) else 1
 
+
+def _add_check(commands: Any) -> None:
     summary = "describe this machine, and test each backend that it supports"
     checking = commands.add_parser("check", help=summary, description=summary)
     checking.add_argument(
@@ -21,10 +30,59 @@ def main(arguments: Sequence[str] | None = None) -> int:
         metavar="SECONDS",
         help="after which a backend counts as hung (default: %(default)s)",
     )
-    checking.set_defaults(run=lambda options: 0 if check.run(options.timeout) else 1)
+    checking.set_defaults(run=lambda options: check.run(options.timeout))
 
-    options = parser.parse_args(arguments)
-    return int(options.run(options))
+
+def _add_tune(commands: Any) -> None:
+    summary = "find the fastest tiles for some shapes on this device, and store them for later runs"
+    tuning = commands.add_parser("tune", help=summary, description=summary, allow_abbrev=False)
+    tuning.add_argument(
+        "shapes",
+        type=_shape,
+        nargs="+",
+        metavar="SHAPE",
+        help=f"such as length=4096,heads=16,head_dim=128,causal=true. Fields: {', '.join(shapes.READERS)}",
+    )
+    tuning.add_argument("--only", choices=keys.PASSES, help="search one pass (default: both)")
+    tuning.add_argument(
+        "--implementation",
+        choices=("pallas", *dispatch.BACKENDS),
+        help="the backend (default: the one that a call takes here)",
+    )
+    tuning.add_argument(
+        "--jobs",
+        type=_count,
+        default=min(command.JOBS, os.cpu_count() or 1),
+        help="how many processes compile at once (default: %(default)s)",
+    )
+    tuning.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=command.TIME_LIMIT,
+        metavar="SECONDS",
+        help="after which a running candidate counts as hung (default: %(default)s)",
+    )
+    tuning.set_defaults(run=_tune)
+
+
+def _tune(options: argparse.Namespace) -> bool:
+    # Forward searches have more candidates, and the longest should start first.
+    passes, distinct = [options.only] if options.only else keys.PASSES, dict.fromkeys(options.shapes)
+    tasks = [command.Task(shape, name, options.implementation) for name in passes for shape in distinct]
+    return command.run(tasks, options.jobs, options.timeout)
+
+
+def _shape(text: str) -> shapes.Shape:
+    try:
+        return shapes.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -19,6 +19,7 @@ from pallas_flash.core.fp8 import FP8
 from pallas_flash.core.problem import Problem
 from pallas_flash.partitioning import Split
 from pallas_flash.sharding import explicit
+from pallas_flash.tuning import lookup
 
 
 def dot_product_attention(
@@ -95,12 +96,12 @@ def dot_product_attention(
         precision: For float32 inputs, as in `jnp.dot`.
         deterministic_backward: Whether gradients must have the same bits on every run.
         forward_mode: Whether `jax.jvp` may be applied to the call.
-        config: Tile sizes, in place of the backend's own.
+        config: Tile sizes, in place of the backend's own and of those that `tune` has stored.
 
     Returns:
         The output, `[..., T, N, Hv]`, or with `return_residual` a pair of it and the residual.
     """
-    return run(prepare(**locals()), query, value)
+    return run(prepare(**locals()).tuned(), query, value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +115,14 @@ class Call:
     @property
     def is_empty(self) -> bool:
         return 0 in self.problem.score_shape
+
+    def tuned(self) -> "Call":
+        """With the tuning file's winners, among which each pass looks for its own. A ring takes none."""
+        is_ring = self.split is not None and self.split.count(self.split.sequence) > 1
+        if is_ring or self.method.implementation == "cudnn":
+            return self
+        options = self.method.options._replace(tuning=lookup.load(self.method.options.target.name))
+        return dataclasses.replace(self, method=self.method._replace(options=options))
 
 
 def prepare(

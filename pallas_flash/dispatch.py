@@ -94,6 +94,13 @@ def _candidates(implementation: str | None, problem: Problem, options: Options, 
     return [implementation]
 
 
+def configure(name: str, problem: Problem, options: Options) -> Config:
+    """Completes the config, or raises ValueError if the backend cannot use it."""
+    if reason := _config_refusal(name, options.config):
+        raise ValueError(reason)
+    return BACKENDS[name].configure(problem, options)
+
+
 def decodes(name: str, problem: Problem, options: Options) -> bool:
     """Whether a backend leaves this call's forward pass to the decode kernel."""
     return name in KERNELS and decode.suits(problem, options.config)

@@ -1,7 +1,9 @@
 """What a call would do, without running it."""
 
 import dataclasses
+import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +13,9 @@ import numpy as np
 
 from pallas_flash import attention, dispatch
 from pallas_flash.core import plan
-from pallas_flash.core.config import Config
+from pallas_flash.core.config import Config, completed
+from pallas_flash.core.problem import Problem
+from pallas_flash.tuning import keys, lookup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Explanation:
         config: Its tile sizes. Fields that the backend has no use for are None.
         refused: For each backend that would have been preferred, why it cannot run the call.
         decodes: Whether the forward pass runs on the decode kernel, in place of `config`'s forward tiles.
+        tuned: Those of `"forward"` and `"backward"` for which the tuning file has decided.
     """
 
     implementation: str
@@ -32,6 +37,8 @@ class Explanation:
     refused: Mapping[str, str]
     _survey: Callable[[], jax.Array] = dataclasses.field(repr=False, compare=False)
     decodes: bool = False
+    tuned: tuple[str, ...] = ()
+    _tuning_file: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def blocks(self) -> np.ndarray:
         """The forward pass's blocks, `[B or 1, N or 1, query blocks, key blocks]`.
@@ -45,6 +52,7 @@ class Explanation:
         tiles = ", ".join(f"{name}={size}" for name, size in dataclasses.asdict(self.config).items() if size)
         lines = [f"{self.implementation} on {self.device}" + f" ({tiles})" * bool(tiles)]
         lines += ["  forward pass on the decode kernel"] * self.decodes
+        lines += [f"  {' and '.join(self.tuned)} pass as tuned in {self._tuning_file}"] * bool(self.tuned)
         return "\n".join(lines + [f"  not {name}: {reason}" for name, reason in self.refused.items()])
 
 
@@ -82,7 +90,7 @@ def explain(
         return jax.jit(run)()
 
     answers: list[Explanation] = []
-    jax.eval_shape(lambda arrays: answers.append(_explain(prepare(arrays), survey)), shapes)
+    jax.eval_shape(lambda arrays: answers.append(_explain(prepare(arrays).tuned(), survey)), shapes)
     [explanation] = answers
     return explanation
 
@@ -93,8 +101,28 @@ def _explain(call: attention.Call, survey: Callable[[], jax.Array]) -> Explanati
     if implementation == "cudnn" or call.is_empty:
         return Explanation(implementation or "xla", device, Config(), {}, survey)
     name, refused, _ = dispatch.choose(implementation, call.problem, options)
-    config = dispatch.BACKENDS[name].configure(call.problem, options)
-    return Explanation(name, device, config, refused, survey, dispatch.decodes(name, call.problem, options))
+    share = _share_of_a_device(call)
+    found = {pass_name: lookup.find(name, pass_name, share, options) for pass_name in keys.PASSES}
+    winners = {pass_name: winner for pass_name, winner in found.items() if winner is not None}
+    options = options._replace(config=functools.reduce(completed, winners.values(), options.config))
+    config, decodes = dispatch.configure(name, share, options), dispatch.decodes(name, share, options)
+    return Explanation(name, device, config, refused, survey, decodes, tuple(winners), options.tuning.path)
+
+
+def _share_of_a_device(call: attention.Call) -> Problem:
+    """Over the batch and heads of an Explicit mesh. On an Auto mesh, only the compiler will know."""
+    problem, split = call.problem, call.split
+    if split is None:
+        return problem
+    batch = [size // split.count(axes) for size, axes in zip(problem.batch_shape, split.batch, strict=True)]
+    heads = problem.num_heads // split.count(split.heads)
+    key_heads = heads // math.gcd(heads, problem.group_size)
+
+    def share(x: jax.Array, heads: int) -> Any:
+        return jax.ShapeDtypeStruct((*batch, x.shape[-3], heads, x.shape[-1]), x.dtype)
+
+    key, value = share(problem.key, key_heads), share(problem.value, key_heads)
+    return dataclasses.replace(problem, query=share(problem.query, heads), key=key, value=value)
 
 
 def _shape_of(x: Any) -> Any:

@@ -12,6 +12,8 @@ os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAG
 # An interpreted warpgroup that waits on a barrier blocks a thread of XLA's CPU pool. The pool has one thread
 # per core by default, and a pair of Blackwell blocks can hold 17, so the rest might never get to run.
 os.environ["PJRT_NPROC"] = str(max(20, os.cpu_count() or 1))
+# Tests neither read nor write the developer's own tuning file.
+os.environ["PALLAS_FLASH_TUNING_FILE"] = ""
 # Without a driver, JAX's CUDA plugin loads only if it is not asked for a device. Then it can still compile.
 if not shutil.which("nvidia-smi") and not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")

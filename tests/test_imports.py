@@ -18,11 +18,12 @@ MODULES = {
 
 # From the top down. A module imports from its own layer and from those below it.
 LAYERS = (
-    ("__main__", "check", "flax"),
+    ("__main__", "check", "flax", "tuning"),
     ("attention", "cache", "explanation", "merge", "packing", "ring"),
     ("sharding",),
     ("autodiff",),
     ("partitioning",),
+    ("tuning.file", "tuning.keys", "tuning.lookup"),
     ("dispatch",),
     ("backends",),
     ("backends.mosaic",),

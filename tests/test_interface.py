@@ -53,6 +53,9 @@ SIGNATURES = {
     ),
     "segment_ids_from_offsets": "(cumulative_lengths, length)",
     "to_zigzag": "(x, num_devices, *, axis=1)",
+    "tune": (
+        "(query, key, value, bias=None, mask=None, *, passes=('forward', 'backward'), quiet=False, **options)"
+    ),
     "use_implementation": "(implementation)",
 }
 

@@ -18,6 +18,7 @@ from pallas_flash.core import quantization
 from pallas_flash.core.config import Options, Target
 from pallas_flash.core.gradient import sink_gradient
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Statistics, Wanted
+from pallas_flash.tuning import lookup
 
 OUTPUT_NAME, STATISTICS_NAME = "pallas_flash_output", "pallas_flash_statistics"
 
@@ -36,6 +37,10 @@ class Route(NamedTuple):
         choice = dispatch.choose(implementation, problem, options, wanted)
         dispatch.warn_of_fallback(choice, options.target)
         return cls(choice.name, implementation, options)
+
+    def options_for(self, pass_name: str, problem: Problem) -> Options:
+        """With the tuning file's winner for `problem`, which is one device's share."""
+        return lookup.tuned(self.backend, pass_name, problem, self.options)
 
     def off_gpu(self) -> "Route":
         if self.implementation is not None or self.options.target.compute_capability is None:
@@ -59,7 +64,7 @@ class Forward(Pass):
     def run(self, *arguments: Any) -> Result:
         [problem] = arguments
         if self.is_partitioned or not partitioning.is_needed(problem):
-            result = dispatch.forward(self.route.backend, problem, self.route.options)
+            result = dispatch.forward(self.route.backend, problem, self.route.options_for("forward", problem))
         else:
             result = partitioning.forward(Forward(self.route, is_partitioned=True), problem)
         if self.stands_in_for is None:
@@ -114,7 +119,8 @@ class Backward(Pass):
         problem, result, cotangents = arguments
         if self.is_partitioned or not partitioning.is_needed(problem):
             backend = dispatch.BACKENDS[self.route.backend]
-            run = functools.partial(backend.backward, options=self.route.options, wanted=self.wanted)
+            options = self.route.options_for("backward", problem)
+            run = functools.partial(backend.backward, options=options, wanted=self.wanted)
             return (
                 run(*arguments)
                 if problem.rules.quantization is None

@@ -8,6 +8,8 @@ from typing import NamedTuple
 class Config:
     """Tile sizes and other tuning. A field left at None comes from the backend's table.
 
+    A pass for which no field is set takes its winner from the tuning file, if `tune` has stored one.
+
     Attributes:
         block_q: Queries in a tile of the forward pass.
         block_kv: Keys in a tile of the forward pass.
@@ -66,9 +68,30 @@ class Target(NamedTuple):
     multiprocessors: int = 1
 
 
+class Key(NamedTuple):
+    """What a winner in the tuning file is for."""
+
+    device: str
+    implementation: str
+    pass_name: str
+    call: str  # As JSON.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """The tuning file's winners for one device, each with its config as JSON.
+
+    They are part of every pass, and so of `jit`'s key for it: new winners are never hidden by an old trace.
+    """
+
+    path: str | None = None
+    winners: frozenset[tuple[Key, str]] = dataclasses.field(default=frozenset(), repr=False)
+
+
 class Options(NamedTuple):
     """How to run a call, as opposed to what it computes."""
 
     target: Target
     config: Config
     deterministic: bool
+    tuning: Tuning = Tuning()
