@@ -6,6 +6,7 @@ Needs the "serving" extra. The first run downloads the model, 270 MB.
 import argparse
 import functools
 import pathlib
+from collections.abc import Sequence
 from pydoc_data import topics
 
 import generate
@@ -39,7 +40,7 @@ def loss(model: llama.Llama, tokens: np.ndarray, quantization: FP8 | None) -> fl
     return -float(log_weights[np.arange(len(log_weights)), tokens[1:]].mean())
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=pathlib.Path, help="default: Python's language reference")
     parser.add_argument(
@@ -47,7 +48,7 @@ def main() -> None:
     )
     parser.add_argument("--sequences", type=int, default=4)
     parser.add_argument("--length", type=int, default=1024)
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     folder = generate.find_model(options.model)
     text = options.text.read_text() if options.text else "\n".join(topics.topics.values())
     tokens = np.array(generate.load_tokenizer(folder).encode(text).ids)

@@ -7,7 +7,7 @@ import argparse
 import functools
 import pathlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -84,12 +84,12 @@ def generate(
             return
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on the Hugging Face hub")
     parser.add_argument("--max-new-tokens", type=int, default=48)
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     if options.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {options.max_new_tokens}")
     folder = find_model(options.model)

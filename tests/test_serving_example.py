@@ -4,8 +4,10 @@ import importlib
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +48,34 @@ def test_a_sequence_that_stops_leaves_the_others_as_they_were(example):
         stopped = list(example.generate(model, prompts, 5, stop_token=whole[0][1].argmax()))
     assert [sorted(step) for step in stopped] == [[0, 1], [0], [0], [0], [0]]
     np.testing.assert_allclose([step[0] for step in stopped], [step[0] for step in whole], atol=1e-5)
+
+
+@pytest.fixture
+def tiny_download(example, monkeypatch, tmp_path):
+    """Arguments for a script's `main` that get it random weights, and a token for each character."""
+    sizes = {"hidden_size": 72, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 128}
+    tokenizer = types.SimpleNamespace(
+        encode=lambda text: types.SimpleNamespace(ids=[ord(c) % 128 for c in text]),
+        decode=lambda ids: f"{len(ids)} new tokens",
+    )
+    monkeypatch.setattr(example.llama, "load", lambda _, dtype: random_model(example, dtype, **sizes))
+    monkeypatch.setattr(example, "load_tokenizer", lambda _: tokenizer)
+    with pallas_flash.use_implementation("xla"):
+        yield ["--model", str(tmp_path)]
+
+
+@pytest.mark.slow
+def test_the_script_answers_every_prompt(example, tiny_download, capsys):
+    example.main(["One?", "And two?", "--max-new-tokens", "3", *tiny_download])
+    answers = re.findall(r"> (.*) \(\d+ tokens\)\n[1-3] new tokens", capsys.readouterr().out)
+    assert answers == ["One?", "And two?"]
+
+
+@pytest.mark.slow
+def test_fp8_moves_the_perplexity_a_little(tiny_download, capsys):
+    importlib.import_module("fp8_perplexity").main(["--sequences", "1", "--length", "32", *tiny_download])
+    exact, *rounded = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:])
+    assert rounded == pytest.approx([exact] * 3, rel=0.05) and exact not in rounded
 
 
 @hardware_only
