@@ -188,25 +188,35 @@ def _partitioned[T](
     argument_layouts = (layouts(problem), *row_layouts(problem, rest))
 
     def partition(mesh: Any, shapes: Any, _: Any) -> Any:
-        if mesh.empty:  # XLA names no axes, as when some are manual. Then every device does all of the work.
-            mesh = jax.sharding.Mesh(
-                sorted(shapes[0].query.sharding.device_set, key=lambda d: d.id), ("all",)
-            )
+        mesh = named_mesh(mesh, shapes[0].query)
         share = _Share.of(mesh, shapes[0])
         shardings = jax.tree.map(share.sharding, (result_layouts, argument_layouts))
-        return mesh, functools.partial(without_mesh, share), *shardings
-
-    def without_mesh(*arguments: Any) -> T:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            return on_device(*arguments)
+        return mesh, without_mesh(functools.partial(on_device, share)), *shardings
 
     partitioned = custom_partitioning(lambda *arguments: run(*arguments))
-    rule = _sharding_rule(argument_layouts, result_layouts, is_grouped=problem.group_size > 1)
+    rule = sharding_rule(argument_layouts, result_layouts, is_grouped=problem.group_size > 1)
     partitioned.def_partition(partition, sharding_rule=rule)
     return partitioned(*arguments)
 
 
-def _sharding_rule(arguments: Any, results: Any, *, is_grouped: bool) -> str:
+def named_mesh(mesh: Any, x: Any) -> Any:
+    """XLA may name no axes, as when some are manual. Then every device of `x` does all of the work."""
+    if not mesh.empty:
+        return mesh
+    return jax.sharding.Mesh(sorted(x.sharding.device_set, key=lambda device: device.id), ("all",))
+
+
+def without_mesh[T](run: Callable[..., T]) -> Callable[..., T]:
+    """`run`, for the share of one device."""
+
+    def alone(*arguments: Any) -> T:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return run(*arguments)
+
+    return alone
+
+
+def sharding_rule(arguments: Any, results: Any, *, is_grouped: bool) -> str:
     """Axes of one name are sharded alike. Grouped key heads keep a sharding of their own."""
     unique = (f"own{n}" for n in itertools.count())
 

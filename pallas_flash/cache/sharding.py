@@ -1,7 +1,6 @@
 """A cache on a mesh. Each device attends to its own sequences and key heads."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 
+from pallas_flash import partitioning
 from pallas_flash.core.operands import map_operands
 from pallas_flash.core.pages import CachedProblem, Pages
 from pallas_flash.partitioning import HEADS, KEY_HEADS, Axes, axes_of, layout_of, mesh_of, spec_from
@@ -44,23 +44,22 @@ def partitioned(run: Callable[[CachedProblem], Array], problem: CachedProblem) -
     layouts = _layouts(problem)
 
     def partition(mesh: Any, shapes: Any, _: Any) -> Any:
-        if mesh.empty:  # XLA names no axes, so every device does all of the work.
-            mesh = jax.sharding.Mesh(
-                sorted(shapes[0].query.sharding.device_set, key=lambda d: d.id), ("all",)
-            )
+        mesh = partitioning.named_mesh(mesh, shapes[0].query)
         axes = _divide(shapes[0], mesh)
 
         def sharding(layout: jax.P) -> jax.NamedSharding:
             return jax.NamedSharding(mesh, spec_from(axes.get(role, ()) for role in layout))
 
-        return mesh, on_device, sharding(layouts.query), (jax.tree.map(sharding, layouts),)
-
-    def on_device(problem: CachedProblem) -> Array:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            return run(problem)
+        return (
+            mesh,
+            partitioning.without_mesh(run),
+            sharding(layouts.query),
+            (jax.tree.map(sharding, layouts),),
+        )
 
     call = custom_partitioning(lambda problem: run(problem))
-    call.def_partition(partition, sharding_rule=_sharding_rule(layouts))
+    rule = partitioning.sharding_rule(layouts, layouts.query, is_grouped=True)
+    call.def_partition(partition, sharding_rule=rule)
     return call(problem)
 
 
@@ -100,14 +99,3 @@ def _divide(problem: Any, mesh: Any) -> dict[str, Axes]:
 
 def _held(x: Any) -> list[Axes]:
     return axes_of(x.sharding.spec if isinstance(x.sharding, jax.NamedSharding) else jax.P(), x.ndim)
-
-
-def _sharding_rule(layouts: Any) -> str:
-    unique = (f"own{n}" for n in itertools.count())
-
-    def spell(tree: Any) -> str:
-        return ", ".join(
-            " ".join(role or next(unique) for role in layout) for layout in jax.tree.leaves(tree)
-        )
-
-    return f"{spell(layouts)} -> {spell(layouts.query)}"
