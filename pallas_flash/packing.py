@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,7 +26,7 @@ def segment_ids_from_offsets(cumulative_lengths: ArrayLike | Sequence[int], leng
         raise ValueError(f"length must be an int that is not negative (and not traced), got {length!r}")
     if offsets.ndim == 0 or offsets.shape[-1] == 0:
         raise ValueError(f"cumulative_lengths must have shape [..., documents + 1], got {offsets.shape}")
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(cumulative_lengths)):
+    if checks.is_concrete(cumulative_lengths):
         known = np.asarray(cumulative_lengths, np.int64)
         if (known[..., 0] != 0).any() or (np.diff(known) < 0).any() or (known > length).any():
             raise ValueError(f"cumulative_lengths must rise from 0 to at most length={length}, got {known}")

@@ -36,7 +36,7 @@ def test_random_use_matches_lists():
     refusals = forks = 0
     for turn in range(150):
         action, (one, other) = rng.choice(["append", "append", "share", "free"]), rng.permutation(BATCH)[:2]
-        free_before = allocator.free_pages
+        free_before = allocator.num_free_pages
         try:
             if action == "append":
                 counts = np.minimum(rng.integers(WIDTH, size=BATCH), [100 - len(x) for x in expected])
@@ -51,10 +51,10 @@ def test_random_use_matches_lists():
                 expected[other], forks = expected[one][:length], forks + 1
         except OutOfPagesError:
             refusals += 1
-            assert allocator.free_pages == free_before
+            assert allocator.num_free_pages == free_before
         assert held(layers[0]) == held(layers[1]) == expected
         table = np.asarray(layers[0].page_table)
-        assert allocator.free_pages == 8 - len(set(table[table >= 0]))
+        assert allocator.num_free_pages == 8 - len(set(table[table >= 0]))
     assert refusals > 10 and forks > 10
 
 
@@ -63,14 +63,18 @@ def test_a_shared_prefix_costs_no_pages_and_cannot_be_overwritten():
     numbers = np.arange(BATCH * WIDTH, dtype=np.float32).reshape(BATCH, WIDTH)
     layers = append(allocator.reserve(layers, [40, 0, 0]), numbers, np.array([40, 0, 0]))
     layers = allocator.share(layers, source=0, target=1, length=32)
-    assert allocator.free_pages == 5
+    assert allocator.num_free_pages == 5
     layers = append(
         [cache.truncate(np.array([20, 32, 0])) for cache in layers], -numbers, np.array([1, 0, 0])
     )
     np.testing.assert_array_equal(layers[0].overflowed, [True, False, False])
     assert held(layers[0])[1] == list(range(32))
     layers = allocator.free(layers, 0)
-    assert allocator.free_pages == 6 and not layers[0].overflowed.any() and not layers[0].shared_lengths.any()
+    assert (
+        allocator.num_free_pages == 6
+        and not layers[0].overflowed.any()
+        and not layers[0].shared_lengths.any()
+    )
 
 
 def test_thirty_layers_are_donated_in_one_step():
@@ -109,7 +113,7 @@ def test_a_scan_over_stacked_layers():
             "Sequence 1 needs room for 101 .* max_length is 100",
         ),
         (lambda a, c: a.reserve(c, [1, 2]), ValueError, "lengths must be an int or 3 ints"),
-        (lambda a, c: a.extend(c, -1), ValueError, "counts must be .* got -1"),
+        (lambda a, c: a.extend(c, -1), ValueError, "new_lengths must be .* got -1"),
         (lambda a, c: a.free(c, 3), ValueError, "sequence must be an int from 0 to 2, got 3"),
         (lambda a, c: a.share(c, source=0, target=1, length=1), ValueError, "at most the 0 tokens"),
         (lambda a, c: a.share(c, source=1, target=1, length=1), ValueError, "source and target must differ"),
@@ -127,4 +131,4 @@ def test_a_refusal_changes_nothing(use, error, message):
     allocator, layers = make()
     with pytest.raises(error, match=message):
         use(allocator, layers)
-    assert allocator.free_pages == 8
+    assert allocator.num_free_pages == 8

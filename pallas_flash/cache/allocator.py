@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_flash.cache.caches import PagedKVCache, check_page_size, check_sizes, storage
-from pallas_flash.cache.checks import is_concrete
+from pallas_flash.core.checks import is_concrete
 
 NO_PAGE = -1
 
@@ -42,7 +42,7 @@ class PageAllocator:
         self._ledger = _Ledger(table, np.zeros(num_pages, np.int32))
 
     @property
-    def free_pages(self) -> int:
+    def num_free_pages(self) -> int:
         """The number of pages that no sequence holds."""
         return len(self._ledger.free)
 
@@ -73,9 +73,10 @@ class PageAllocator:
         self._layers(caches)
         return self._grow(caches, self._per_sequence("lengths", lengths))
 
-    def extend[T](self, caches: T, counts: ArrayLike = 1) -> T:
-        """Makes room for `counts` tokens after the cached ones. It waits for the device to count those."""
-        return self._grow(caches, self._lengths(caches).max(0) + self._per_sequence("counts", counts))
+    def extend[T](self, caches: T, new_lengths: ArrayLike = 1) -> T:
+        """Makes room for `new_lengths` more tokens. It waits for the device to count the cached ones."""
+        cached = self._lengths(caches).max(0)
+        return self._grow(caches, cached + self._per_sequence("new_lengths", new_lengths))
 
     def free[T](self, caches: T, sequence: int) -> T:
         """Empties a sequence, and takes back the pages that it alone holds."""

@@ -6,7 +6,9 @@ from jax import Array, lax
 
 from pallas_flash.cache.caches import Cache, pages_of
 from pallas_flash.core.admission import Admission, Request
+from pallas_flash.core.fp8 import E4M3
 from pallas_flash.core.pages import NewTokens, Pages
+from pallas_flash.core.quantization import LARGEST
 
 
 def request(cache: Cache, counts: Array | None, num_tokens: int, *, appends: bool) -> Request:
@@ -58,7 +60,6 @@ def _stored(x: Array, scale: Array | None, dtype: jnp.dtype) -> Array:
     if scale is not None:
         x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         x /= scale.astype(x.dtype).reshape(1, 1, -1, 1)
-    if dtype == jnp.float8_e4m3fn:  # It has no infinity, and would round what is too large to NaN.
-        largest = float(jnp.finfo(dtype).max)
-        x = jnp.clip(x, -largest, largest)
+    if dtype == E4M3:  # It has no infinity. `to_e4m3`'s barrier would keep this out of the scatter's kernel.
+        x = jnp.clip(x, -LARGEST, LARGEST)
     return x.astype(dtype)

@@ -16,7 +16,7 @@ from pallas_flash.autodiff.passes import Route
 from pallas_flash.backends.mosaic import private
 from pallas_flash.cache import append, route, sharding
 from pallas_flash.cache.caches import Cache, pages_of, with_tokens
-from pallas_flash.cache.checks import check_cache, check_new_lengths, check_tokens, is_concrete
+from pallas_flash.cache.checks import check_cache, check_new_lengths, check_tokens
 from pallas_flash.core import checks
 from pallas_flash.core.admission import Request
 from pallas_flash.core.arguments import Arguments, problem_of
@@ -90,7 +90,7 @@ def cached_attention[C: Cache](
         return jnp.zeros((*query.shape[:-1], pages_of(cache).values.shape[-1]), query.dtype), cache
     ask = functools.partial(_request, num_tokens=query.shape[1], appends=key is not None)
     request = sharding.by_sequence(ask, cache.lengths, cache, counts)
-    if is_concrete(request):
+    if checks.is_concrete(request):
         _check_room(request)
     problem, plain = _describe(query, cache, request, arguments, invariant)
     chosen = route.choose(implementation, problem, plain, dispatch.find_target(query))

@@ -161,6 +161,6 @@ def _scale(name: str, scale: ArrayLike, num_heads: int) -> Array:
     array = checks.as_array(name, scale, jnp.floating, jnp.integer)
     if array.shape not in ((), (num_heads,)):
         raise ValueError(f"{name} must be a number or have shape {(num_heads,)}, got shape {array.shape}")
-    if not isinstance(array, jax.core.Tracer) and not (np.isfinite(array) & (np.asarray(array) > 0)).all():
+    if checks.is_concrete(array) and not (np.isfinite(array) & (np.asarray(array) > 0)).all():
         raise ValueError(f"{name} must be positive and finite, got {scale}")
     return jnp.ones(num_heads, jnp.float32) * array.astype(jnp.float32)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -73,15 +72,11 @@ def check_new_lengths(new_lengths: Any, query: Array) -> Array | None:
     if new_lengths is None:
         return None
     counts = checks.per_sequence("new_lengths", new_lengths, query.shape[:1])[:, 0, 0, 0]
-    if is_concrete(new_lengths) and not all(0 <= n <= query.shape[1] for n in np.asarray(new_lengths)):
+    if checks.is_concrete(new_lengths) and not all(0 <= n <= query.shape[1] for n in np.asarray(new_lengths)):
         raise ValueError(
             f"new_lengths must be between 0 and query's {query.shape[1]} tokens, got {new_lengths}"
         )
     return counts
-
-
-def is_concrete(tree: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _check_table(cache: PagedKVCache) -> Shape:

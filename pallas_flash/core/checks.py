@@ -35,6 +35,10 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def is_concrete(tree: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def is_number(value: Any) -> bool:
     """Whether `value` is a real scalar that is known while tracing."""
     is_numpy_scalar = (

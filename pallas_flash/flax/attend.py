@@ -28,6 +28,10 @@ class FlaxSettings:
     sow_into: nnx.Module | linen.Module | None
     force_fp32_for_softmax: bool = False
 
+    def result_dtype(self, dtype: DTypeLike) -> DTypeLike:
+        """The softmax is always in float32. What is left of Linen's flag is the dtype of the results."""
+        return jnp.promote_types(dtype, jnp.float32) if self.force_fp32_for_softmax else dtype
+
 
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, settings: FlaxSettings, options: Options
@@ -81,8 +85,7 @@ def _attend_rotated(
     query, key, value = linen.dtypes.promote_dtype(query, key, value, dtype=settings.dtype)
     arguments = {name: option for name, option in options.items() if name != "rotary"}
     arguments |= {"mask": settings.mask, "precision": settings.precision}
-    # The softmax is always in float32. What is left of Linen's flag is the dtype of the results.
-    dtype = jnp.promote_types(query.dtype, jnp.float32) if settings.force_fp32_for_softmax else query.dtype
+    dtype = settings.result_dtype(query.dtype)
     if settings.sow_into is not None:
         _sow(settings.sow_into, _dense_weights(query.astype(dtype), key.astype(dtype), arguments))
     return dot_product_attention(query, key, value, **arguments, **_dropout(settings)).astype(dtype)

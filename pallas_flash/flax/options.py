@@ -64,7 +64,7 @@ def as_rotary(rotary: Rotary | RotaryTables | nnx.RoPE | None) -> Rotary | Rotar
     if type(rotary) is nnx.RoPE:  # A subclass may rotate in some other way.
         return Rotary(theta=rotary.theta)
     raise TypeError(
-        f"rotary must be a pallas_flash.flax.Rotary, RotaryTables, a plain nnx.RoPE or None, got {rotary!r}."
+        f"rotary must be a pallas_flash.Rotary, RotaryTables, a plain nnx.RoPE or None, got {rotary!r}."
     )
 
 

@@ -45,11 +45,6 @@ def _checked_positions(given: ArrayLike, query: jax.Array, key: jax.Array) -> ja
             "which rotate keys before caching them."
         )
     tokens = query.shape[:-2]
-    if positions.shape[-1:] != tokens[-1:] or not _broadcasts_to(positions.shape, tokens):
+    if positions.shape[-1:] != tokens[-1:]:
         raise ValueError(f"input_positions must have shape {tokens} or {tokens[-1:]}, got {positions.shape}.")
-    return positions
-
-
-def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    sizes = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+    return checks.broadcastable("input_positions", positions, tokens, "batch, tokens")

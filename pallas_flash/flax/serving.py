@@ -4,7 +4,6 @@ import inspect
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import linen
 
 from pallas_flash.cache import cached_attention
@@ -37,8 +36,7 @@ def serve[C: Cache](
         query, key = rotate_to_positions(query, key, arguments.pop("rotary", None), settings.input_positions)
     query, key, value = linen.dtypes.promote_dtype(query, key, value, dtype=settings.dtype)
     output, cache = cached_attention(query, key, value, cache, precision=settings.precision, **arguments)
-    dtype = jnp.promote_types(output.dtype, jnp.float32) if settings.force_fp32_for_softmax else output.dtype
-    return output.astype(dtype), cache
+    return output.astype(settings.result_dtype(output.dtype)), cache
 
 
 def cache_options(cache: Any, decode: bool | None, **given: Any) -> dict[str, Any]:

@@ -11,7 +11,11 @@ from pallas_flash.core.config import Target
 def device_refusal(target: Target) -> str | None:
     if target.compute_capability is not None and target.compute_capability >= (8, 0):
         return None
-    reason = f"it needs a GPU of compute capability 8.0 or more, and the device is {target.name}"
+    return needs_capability("8.0 or more", target)
+
+
+def needs_capability(capability: str, target: Target) -> str:
+    reason = f"it needs a GPU of compute capability {capability}, and the device is {target.name}"
     # A name would not do. Mosaic GPU lowers for the default device, or else for Hopper, and LLVM aborts the
     # process when it meets Hopper's instructions in a kernel for an earlier GPU.
     if target.platform == "gpu" and target.compute_capability is None:

@@ -31,6 +31,7 @@ class NarrowRows(RegisterRows):
 
 
 def _add_neighbours(_: Any, tile: mosaic.FragmentedArray) -> mosaic.FragmentedArray:
+    """Not through `ptx`, which would pin these additions among the matmuls and change what spills."""
     layout = PER_ROW.to_mgpu()
     registers = np.empty(layout.registers_shape((TILE_ROWS,)), object)
     for place, pair in zip(np.ndindex(registers.shape), tile.registers.flat, strict=True):

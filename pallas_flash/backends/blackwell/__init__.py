@@ -4,6 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
+from pallas_flash.backends.ampere import needs_capability
 from pallas_flash.backends.ampere.operand_gradient import operand_gradient
 from pallas_flash.backends.blackwell.backward import backward as run_backward
 from pallas_flash.backends.blackwell.configs import LARGEST_HEAD, choose_tiles
@@ -17,12 +18,7 @@ CAPABILITIES = ((10, 0), (10, 3))
 
 
 def device_refusal(target: Target) -> str | None:
-    if target.compute_capability in CAPABILITIES:
-        return None
-    reason = f"it needs a GPU of compute capability 10.0 or 10.3, and the device is {target.name}"
-    if target.platform == "gpu" and target.compute_capability is None:
-        return f"{reason}, whose capability is known only inside `with jax.default_device(device)`"
-    return reason
+    return None if target.compute_capability in CAPABILITIES else needs_capability("10.0 or 10.3", target)
 
 
 def hand_over(problem: Problem, options: Options) -> str | None:
