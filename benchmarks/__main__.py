@@ -4,6 +4,8 @@ examples:
   python -m benchmarks --suites grid --peers cudnn
   python -m benchmarks --suites off-grid deterministic
   python -m benchmarks --suites all --json benchmark.json
+  python -m benchmarks --show benchmark.json --plot lengths.svg
+  python -m benchmarks --suites ablation step
   python -m benchmarks --suites ring fp8 accuracy
   python -m benchmarks --suites decode --peers cudnn fa3
   python -m benchmarks --suites grid --implementation ampere --peers fa2
@@ -27,68 +29,59 @@ times from `--suites compile` alone. On a CPU the suites shrink and the portable
 import argparse
 import dataclasses
 import fnmatch
+import importlib.util
 import json
 import os
 import pathlib
 import shutil
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import accuracy, cases, decode, report, ring, schedule, suites
+from benchmarks import cases, plot, report, runner, suites
 from benchmarks.contest import Contest, Settings
+from benchmarks.figures import Record
 
 # Two waves of workers live at once. Each holds a CUDA context, about half a gigabyte of device memory.
 _MAX_JOBS = 20
 # "fa2" takes a process of its own for each case.
 _USUAL_PEERS = tuple(peer for peer in cases.PEERS if peer != "fa2")
-_OTHER_SUITES = ("decode", "ring", "accuracy")  # Each has a table of its own.
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
     if options.show:
-        print(report.render(json.loads(options.show.read_text())))
-        return 0
+        return _show(json.loads(options.show.read_text()), options.plot, parser)
+    if options.plot:
+        parser.error("--plot draws an earlier run, so it needs --show")
     settings = Settings(
         **{field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
     )
-    contests = [
-        Contest(
-            suite, case, [peer for peer in case.peers if peer in options.peers] + options.config, settings
-        )
-        for suite, case in _select(options)
-    ]
-    others = [suite for suite in _OTHER_SUITES if _is_selected(options, suite, suite)]
+    contests = [Contest(suite, case, _peers(case, options), settings) for suite, case in _select(options)]
+    others = [suite for suite in runner.OTHER_SUITES if _is_selected(options, suite, suite)]
     if not others and not any(contest.cells for contest in contests):
         parser.error("nothing matches --suites, --cases and --passes")
-    run = _save(contests, settings, options.json)
-    start = time.monotonic()
-    for contest in schedule.run(contests, options.jobs):
-        run = _save(contests, settings, options.json)
-        print(
-            f"[{time.monotonic() - start:4.0f} s] {report.progress_line(contest.record())}", file=sys.stderr
-        )
-    for suite in others:
-        run[suite], environment = _run_other(suite, options)
-        run["environment"] |= environment
-        _write(run, options.json)
+    run = runner.Run(contests, settings, options.json)
+    run.measure(others, options.peers, options.jobs)
+    print(report.render(run.record()))
+    return int(not run.succeeded())
+
+
+def _show(run: Record, path: pathlib.Path | None, parser: argparse.ArgumentParser) -> int:
+    if path:
+        if not plot.speeds(plot.lengths_in(run), cases.OURS, "forward"):
+            parser.error("--plot needs a run with the forward pass of --suites lengths")
+        if not importlib.util.find_spec("matplotlib"):
+            parser.error("--plot needs matplotlib: pip install '.[plot]'")
+        plot.draw(run, path)
     print(report.render(run))
-    statuses = [cell.status for contest in contests for cell in contest.cells if cell.contender == cases.OURS]
-    statuses += [record["status"] for record in run.get("decode", []) if record["call"] not in decode.PEERS]
-    statuses += [run[suite]["status"] for suite in others if suite != "decode"]
-    return int(any(status != "ok" for status in statuses))
+    return 0
 
 
-def _run_other(suite: str, options: argparse.Namespace) -> tuple[Any, dict[str, str]]:
-    if suite == "accuracy":
-        return accuracy.run(options.device)
-    if suite == "ring":
-        return ring.run(options.device, options.rounds, options.timeout)
-    entries = decode.select(options.device, options.peers)
-    return decode.run(entries, options.device, options.jobs, options.repeats, options.timeout)
+def _peers(case: cases.Case, options: argparse.Namespace) -> list[str]:
+    """The variants of an ablation are not for --peers to choose."""
+    return [peer for peer in case.peers if peer in options.peers or peer not in cases.PEERS] + options.config
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -100,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--suites",
         nargs="+",
-        choices=[*suites.SUITES, *_OTHER_SUITES, "all"],
+        choices=[*suites.SUITES, *runner.OTHER_SUITES, "all"],
         help="default: grid and models (CPU: models)",
     )
     add("--cases", nargs="+", metavar="PATTERN", help="only the cases with these names")
@@ -111,6 +104,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--passes", nargs="+", choices=cases.PASSES, default=cases.PASSES)
     add("--json", type=pathlib.Path, metavar="FILE", help="rewritten after every case")
     add("--show", type=pathlib.Path, metavar="FILE", help="print the tables of an earlier run")
+    add(
+        "--plot",
+        type=pathlib.Path,
+        metavar="FILE",
+        help="with --show: draw its suite 'lengths', as SVG or PNG",
+    )
     add("--device", choices=("gpu", "cpu"), default=_likely_device())
     add("--jobs", type=_checked(_positive), default=_default_jobs(), help="cases that compile at once")
     add("--repeats", type=_checked(_positive), default=11, help="timed calls, of which the median counts")
@@ -172,23 +171,6 @@ def _select(options: argparse.Namespace) -> list[tuple[str, cases.Case]]:
     chosen += [("shapes", case) for case in options.shape]
     named = {"implementation": options.implementation} if options.implementation else {}
     return [(suite, dataclasses.replace(case, **named)) for suite, case in chosen]
-
-
-def _save(contests: list[Contest], settings: Settings, path: pathlib.Path | None) -> report.Record:
-    run = {
-        "environment": {name: value for contest in contests for name, value in contest.environment.items()},
-        "settings": dataclasses.asdict(settings),
-        "records": [contest.record() for contest in contests],
-    }
-    _write(run, path)
-    return run
-
-
-def _write(run: report.Record, path: pathlib.Path | None) -> None:
-    if path:
-        partial = path.with_name(path.name + ".partial")  # A kill never leaves half a file.
-        partial.write_text(json.dumps(run, indent=1) + "\n")
-        partial.replace(path)
 
 
 if __name__ == "__main__":

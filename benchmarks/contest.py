@@ -8,10 +8,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from benchmarks.ablation import VARIANTS
 from benchmarks.cases import KERNEL_CLOCK, OURS, PASSES, Case
+from benchmarks.step import StepCase
 from benchmarks.worker import CallError, Worker
 
-_JAX = "benchmarks.jax_bench"
+_JAX, _ABLATION, _STEP = "benchmarks.jax_bench", "benchmarks.ablation_bench", "benchmarks.step_bench"
 _IN_PYTORCH = {"flex": "benchmarks.flex_bench", "fa2": "benchmarks.fa2_bench"}
 _COMPILE_TIMEOUT = 300.0
 
@@ -104,7 +106,7 @@ class Contest:
         if not self.case.layers:
             for cell in self._runnable():
                 cell.timings.clear()
-                cell.figures["errors"] = self._call(cell, "check", timeout=self._settings.timeout)
+                cell.figures.update(self._call(cell, "check", timeout=self._settings.timeout) or {})
             self._time_in_turns()
         for cell in self._runnable():
             self._conclude(cell)
@@ -122,7 +124,9 @@ class Contest:
         return {"suite": self.suite, "case": case, "shape": self.case.describe(), "results": results}
 
     def _library(self, cell: Cell) -> str:
-        return _IN_PYTORCH.get(cell.contender, _JAX)
+        if isinstance(self.case, StepCase):
+            return _STEP
+        return _ABLATION if cell.contender in VARIANTS else _IN_PYTORCH.get(cell.contender, _JAX)
 
     def _served_by(self, library: str) -> list[Cell]:
         return [cell for cell in self.pending if self._library(cell) == library]
@@ -170,6 +174,8 @@ class Contest:
 
 
 def _passes_of(contender: str) -> tuple[str, ...]:
+    if contender in VARIANTS:
+        return (VARIANTS[contender],)
     return ("forward",) if contender == "triton" else PASSES
 
 

@@ -72,13 +72,13 @@ class Bench:
             contenders.warm_up(contender, self._case)
         return figures
 
-    def check(self, contender: str, pass_name: str) -> dict[str, float]:
+    def check(self, contender: str, pass_name: str) -> dict[str, Any]:
         case = self._variant(contender).exact()
         if case not in self._expected:
             self._expected[case] = jax.block_until_ready(self._helpers[case](self._inputs))
         results = self._programs[contender, pass_name](self._inputs)
         errors = self._helpers[contender, pass_name](results, self._expected[case])
-        return {name: float(error) for name, error in errors.items()}
+        return {"errors": {name: float(error) for name, error in errors.items()}}
 
     def time(self, contender: str, pass_name: str, calls: int) -> list[timing.Timing]:
         return self._clock(self._programs[contender, pass_name], self._inputs, calls)

@@ -3,10 +3,10 @@
 import statistics
 from collections.abc import Callable
 
-from benchmarks import accuracy, decode, ring
+from benchmarks import ablation, accuracy, decode, ring, step
 from benchmarks.cases import OURS, PASSES, RIVALS
 from benchmarks.figures import BEST, Record, backward_milliseconds, best_peer, figure, quotient, ratio
-from benchmarks.text import align, number, unique
+from benchmarks.text import Rows, align, number, unique
 
 _LEGEND = (
     "Shapes are batch x length x heads x head size. Pairs are forward / training. Speeds are TFLOP/s.\n"
@@ -22,8 +22,7 @@ def render(run: Record) -> str:
     parts += [_LEGEND] * bool(run["records"])
     for suite in unique(record["suite"] for record in run["records"]):
         records = [record for record in run["records"] if record["suite"] == suite]
-        table = {"compile": _compile_table, "deterministic": _deterministic_table}.get(suite, _speed_table)
-        parts.append(table(records))
+        parts.append(align(_TABLES.get(suite, _speed_table)(records)))
     if "decode" in run:
         parts.append(align(decode.rows(run["decode"])))
     if "accuracy" in run:
@@ -38,7 +37,7 @@ def progress_line(record: Record) -> str:
     return f"{record['case']['name']}: {', '.join(speeds)}"
 
 
-def _speed_table(records: list[Record]) -> str:
+def _speed_table(records: list[Record]) -> Rows:
     peers = [peer for peer in _contenders(records) if peer != OURS]
     compared = [peer for peer in peers if any(_ratios(records, peer, name) for name in PASSES)]
     compared += [BEST] * (len(set(compared) & set(RIVALS)) > 1)
@@ -56,10 +55,10 @@ def _speed_table(records: list[Record]) -> str:
         rows.append(["cases compared", *gap, *(_summary(records, peer, len, "d") for peer in compared)])
         for label, reduce in _SUMMARIES.items():
             rows.append([label, *gap, *(_summary(records, peer, reduce) for peer in compared)])
-    return align(rows)
+    return rows
 
 
-def _deterministic_table(records: list[Record]) -> str:
+def _deterministic_table(records: list[Record]) -> Rows:
     header = ["deterministic", "shape", OURS, "default", "backward ms", "default's"]
     rows, slowdowns = [[*header, "backward time of default's", "training time of default's"]], []
     for record in records:
@@ -73,10 +72,10 @@ def _deterministic_table(records: list[Record]) -> str:
     for label, reduce in (("geometric mean", statistics.geometric_mean), ("maximum", max)):
         summaries = (number(reduce(column) if column else None, ".2f") for column in columns)
         rows.append([label, *[""] * (len(header) - 1), *summaries])
-    return align(rows)
+    return rows
 
 
-def _compile_table(records: list[Record]) -> str:
+def _compile_table(records: list[Record]) -> Rows:
     """Seconds to trace, lower and compile a training step, and each as a multiple of the first row's."""
     contenders = _contenders(records)
     rows = [["compile", "shape", *(title for name in contenders for title in (f"{name} s", "of first"))]]
@@ -85,7 +84,15 @@ def _compile_table(records: list[Record]) -> str:
         for name in contenders:
             seconds, first = (figure(one, name, "train", "compile_seconds") for one in (record, records[0]))
             rows[-1] += [number(seconds, ".1f"), number(quotient(seconds, first), ".2f")]
-    return align(rows)
+    return rows
+
+
+_TABLES = {
+    "compile": _compile_table,
+    "deterministic": _deterministic_table,
+    "ablation": ablation.rows,
+    "step": step.rows,
+}
 
 
 def _defeats(records: list[Record]) -> str:

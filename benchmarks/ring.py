@@ -11,24 +11,43 @@ Record = dict[str, Any]
 RANKS = 8
 CASE = cases.Case(name="ring", length=2**17, heads=16, kv_heads=4, causal=True)
 _SMALL_CASE = cases.Case(name="ring", length=512, heads=2, kv_heads=1, head_dim=32, causal=True)
-_COMPILE_SECONDS = 120
+_COMPILE_SECONDS = 300
 
 
-def run(device: str, rounds: int, timeout: float) -> tuple[Record, dict[str, str]]:
-    """Returns the suite's record, and the environment."""
-    case = CASE if device == "gpu" else _SMALL_CASE
-    record: Record = {"case": dataclasses.asdict(case), "status": "ok", "reason": "", "passes": {}}
-    environment: dict[str, str] = {}
-    with Worker("benchmarks.ring_bench", case, device) as worker:
+class Trial:
+    """`prepare` may run beside other compiling. `measure` needs the device to itself, and ends the worker."""
+
+    def __init__(self, device: str) -> None:
+        case = CASE if device == "gpu" else _SMALL_CASE
+        self._record: Record = {"case": dataclasses.asdict(case), "status": "ok", "reason": "", "passes": {}}
+        self._worker = Worker("benchmarks.ring_bench", case, device)
+        self._environment: dict[str, str] = {}
+
+    def prepare(self) -> None:
+        self._environment = self._call("environment", timeout=_COMPILE_SECONDS)
+        self._call("prepare", timeout=_COMPILE_SECONDS)
+
+    def measure(self, rounds: int, timeout: float) -> tuple[Record, dict[str, str]]:
+        """Returns the suite's record, and the environment."""
+        record = self._record
+        with self._worker:
+            record["passes"] = self._call("measure", rounds, timeout=_COMPILE_SECONDS + timeout)
+        errors = [figures["error"] for figures in record["passes"].values()]
+        if any(error is None or error > cases.TOLERANCES[record["case"]["dtype"]] for error in errors):
+            record |= {"status": "wrong", "reason": f"relative errors of {errors} against the single call"}
+        return record, self._environment
+
+    def _call(self, method: str, *arguments: Any, timeout: float) -> dict[str, Any]:
+        """Gives nothing once a call has failed."""
         try:
-            environment = worker.call("environment", timeout=_COMPILE_SECONDS)
-            record["passes"] = worker.call("measure", rounds, timeout=_COMPILE_SECONDS + timeout)
+            return (
+                self._worker.call(method, *arguments, timeout=timeout)
+                if self._record["status"] == "ok"
+                else {}
+            )
         except CallError as error:
-            record |= {"status": error.status, "reason": error.reason, "details": error.details}
-    errors = [figures["error"] for figures in record["passes"].values()]
-    if any(error is None or error > cases.TOLERANCES[case.dtype] for error in errors):
-        record |= {"status": "wrong", "reason": f"relative errors of {errors} against the single call"}
-    return record, environment
+            self._record |= {"status": error.status, "reason": error.reason, "details": error.details}
+            return {}
 
 
 def link_speeds(case: cases.Case, forward_ms: float, train_ms: float) -> tuple[float, float]:

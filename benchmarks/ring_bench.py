@@ -60,15 +60,22 @@ def single_call(implementation: str, pass_name: str, inputs: Arrays) -> Arrays:
 
 
 class Bench(jax_bench.Bench):
+    def prepare(self) -> None:
+        implementation = "pallas" if jax.default_backend() == "gpu" else "xla"
+        shard, whole = jax.eval_shape(lambda: _draw(self._case, jax.random.key(0)))
+        rank = *shard, jax.ShapeDtypeStruct((), jnp.int32)
+        for name in PASSES:
+            for label, function, inputs in (("single", single_call, whole), ("ring", one_rank, rank)):
+                call = jax.jit(functools.partial(function, implementation, name))
+                self._programs[label, name] = call.lower(inputs).compile()
+
     def measure(self, rounds: int) -> dict[str, Any]:
         """For each pass: the times of the single call and of each rank, and the ring's relative error."""
-        implementation = "pallas" if jax.default_backend() == "gpu" else "xla"
         shard, whole = jax.jit(functools.partial(_draw, self._case))(jax.random.key(0))
         ranks = [(*shard, jax.device_put(np.int32(rank))) for rank in range(RANKS)]
         passes = {}
         for name in PASSES:
-            single = jax.jit(functools.partial(single_call, implementation, name)).lower(whole).compile()
-            ring = jax.jit(functools.partial(one_rank, implementation, name)).lower(ranks[0]).compile()
+            single, ring = self._programs["single", name], self._programs["ring", name]
             error = float(_largest_error([ring(inputs) for inputs in ranks], single(whole)))
             calls = [(single, whole), *((ring, inputs) for inputs in ranks)]
             turns = [[self._rested(*call) for call in calls] for _ in range(rounds)]

@@ -3,11 +3,15 @@
 import dataclasses
 from typing import Any
 
+from benchmarks.ablation import VARIANTS
 from benchmarks.cases import FP8, Case
+from benchmarks.step import StepCase
 
 
 def shrink(case: Case) -> Case:
     """The same kind of call at a size for a CPU."""
+    if isinstance(case, StepCase):
+        case = dataclasses.replace(case, depth=2, head_dim=16, value_dim=16)
     documents = tuple(max(size // 32, 1) for size in case.documents)
     length = sum(documents) or (case.length // 32 if case.length >= 1024 else case.length)
     heads = min(case.heads, 4)
@@ -60,6 +64,16 @@ def _length_case(length: int) -> Case:
 
 def _deterministic(case: Case) -> Case:
     return dataclasses.replace(case, name=f"deterministic-{case.name}", deterministic=True, peers=("plain",))
+
+
+def _ablation(case: Case) -> Case:
+    return dataclasses.replace(case, name=f"ablation-{case.name}", peers=tuple(VARIANTS))
+
+
+def _step(length: int, *peers: str) -> Case:
+    return StepCase(
+        name=f"step-{length // 1024}k", length=length, heads=16, kv_heads=4, causal=True, peers=peers
+    )
 
 
 _WITHOUT_FEATURES = ("cudnn", "fa3", "fa2", "tokamax", "triton", "xla")  # The peers for plain attention.
@@ -121,5 +135,11 @@ SUITES: dict[str, list[Case]] = {
         *(_fp8_case(128, length, causal) for length in (1024, 2048, 4096) for causal in (False, True)),
         *(_fp8_case(64, 16384, causal) for causal in (False, True)),
     ],
+    "ablation": [
+        _ablation(_grid_case(64, 4096, causal=False)),
+        _ablation(_grid_case(128, 1024, causal=True)),
+        _ablation(_model("gqa")),
+    ],
+    "step": [_step(8192, "cudnn", "xla"), _step(32768, "cudnn")],
     "compile": [_model(f"layers-{count}", "cudnn", layers=count) for count in (1, 24)],
 }

@@ -32,10 +32,11 @@ class TorchBench:
         self.ping()
         return {"compile_seconds": time.perf_counter() - start}
 
-    def check(self, contender: str, pass_name: str) -> dict[str, float]:
+    def check(self, contender: str, pass_name: str) -> dict[str, dict[str, float]]:
         results = self._sample(_run(self._attend, self._inputs, pass_name))
         expected = _run(self._dense_attention, self._sample(self._inputs), pass_name)
-        return {name: float((results[name] - want).norm() / want.norm()) for name, want in expected.items()}
+        errors = {name: float((results[name] - want).norm() / want.norm()) for name, want in expected.items()}
+        return {"errors": errors}
 
     def time(self, contender: str, pass_name: str, calls: int) -> list[dict[str, float]]:
         """Nothing waits between calls, so the warm-up call hides the host's work for those after it."""

@@ -43,7 +43,7 @@ class Bench:
         if contender == "faults":
             self.broken = True
             self.ping()
-        return {"out": float("nan") if contender == "errs" else 0.0}
+        return {"errors": {"out": float("nan") if contender == "errs" else 0.0}}
     def time(self, contender, pass_name, calls):
         return [{"kernel": next(self.clock)}] * calls
     def ping(self):
@@ -108,12 +108,13 @@ def test_reference_agrees_with_the_library_but_not_if_features_are_dropped(field
     )
     monkeypatch.setattr(jax_bench, "_choose_clock", lambda: timing.wall_times)
     bench = jax_bench.Bench(case)
-    for cell in [(OURS, "train"), ("careless", "forward")]:
+    cells = [(OURS, "train"), ("careless", "forward")]
+    for cell in cells:
         bench.lower(*cell)
         bench.compile(*cell)
-    errors = bench.check(OURS, "train")
+    errors, careless = (bench.check(*cell)["errors"] for cell in cells)
     assert errors.keys() == {"out", "query", "key", "value"} | (fields.keys() & {"bias", "sinks"})
-    assert max(errors.values()) < cases.TOLERANCES[case.dtype] < bench.check("careless", "forward")["out"]
+    assert max(errors.values()) < cases.TOLERANCES[case.dtype] < careless["out"]
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
@@ -176,7 +177,7 @@ def test_only_lowering_overlaps_a_timing_and_only_if_the_clock_ignores_the_host(
         time.sleep(0.03 if method in ("errand", "lower") else 0.001)
         with lock:
             running[method] -= 1
-        return {"environment": {"clock": clock}, "time": [{"kernel": 1.0}]}.get(method, {})
+        return {"environment": {"clock": clock}, "time": [{"kernel": 1.0}]}.get(method, {"errors": {}})
 
     monkeypatch.setattr(contest, "Worker", lambda *_: types.SimpleNamespace(call=call, stop=lambda: None))
     contests = [contest.Contest("suite", Case(**SMALL), [], SETTINGS) for _ in range(5)]
@@ -243,6 +244,7 @@ def test_the_decode_suite_checks_its_results_and_keeps_each_kernels_time(tmp_pat
         (["--shape", "length=8,documents=3+4"], "documents=(3, 4) must add up"),
         (["--shape", "window=4"], "window needs causal=True"),
         (["--cases", "no-such-case"], "nothing matches"),
+        (["--plot", "lengths.svg"], "it needs --show"),
         (["--repeats", "0"], "must be at least 1"),
     ],
 )

@@ -1,6 +1,12 @@
-"""The benchmark's tables draw the right conclusions from a run's records."""
+"""The benchmark's tables and plot draw the right conclusions from a run's records."""
 
-from benchmarks import report
+import dataclasses
+import json
+
+import pytest
+
+from benchmarks import plot, report, suites
+from benchmarks.__main__ import main
 from benchmarks.cases import OURS, PASSES
 
 
@@ -53,3 +59,53 @@ def test_the_deterministic_table_compares_backward_times():
     )
     assert "a 1 1000 / 500 1000 / 700 6.000 4.000 1.50 1.40" in found
     assert found[-1] == "maximum 1.50 1.40"
+
+
+def test_the_ablation_compares_the_pass_that_a_variant_changes():
+    variants = {"no turns": [900], "software exp2": [-900], "direct additions to dQ": [1, 500]}
+    found = lines(record("a", "ablation", ours=[1000, 700], **variants))
+    expected = {"no turns 0.900", "software exp2 wrong", "direct additions to dQ 0.667", "two warpgroups -"}
+    assert expected <= set(found)
+
+
+def test_the_step_table_gives_tokens_a_second_and_losses():
+    step = record("a", "step", ours=[1, 175], cudnn=[1, 140])
+    step["case"] |= {"batch": 2, "length": 1000, "depth": 3}
+    for passes in step["results"].values():
+        passes["train"] |= {"losses": [9.0, None], "temporary_bytes": 2**30}
+    assert "a 3 layers of 1 cudnn 25.0 80,000 140 1.25 1024 9.0000 -" in lines(step)
+
+
+def run_of_lengths():
+    records = []
+    for case in suites.SUITES["lengths"]:
+        found = record(case.name, "lengths", ours=[7, 6], cudnn=[6, 5], fa3=[6, -9], triton=[4], xla=[1, 1])
+        for passes in found["results"].values():
+            passes.get("train", {})["temporary_bytes"] = case.batch * case.length * 2**10
+        records.append(found | {"case": dataclasses.asdict(case)})
+    return {"environment": {"device": "A card", "jax": "1.2"}, "records": records}
+
+
+def test_curves_leave_out_wrong_results_and_give_memory_for_one_sequence():
+    records = plot.lengths_in(run_of_lengths())[:2]
+    assert plot.speeds(records, "fa3", "forward") == {1024: 6, 2048: 6}
+    assert plot.speeds(records, "fa3", "train") == {}
+    assert plot.memories(records, OURS) == {1024: 1, 2048: 2}
+
+
+@pytest.mark.slow
+def test_the_plot_is_small_and_the_same_every_time(tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "run.json").write_text(json.dumps(run_of_lengths()))
+    paths = [tmp_path / name for name in ("first.svg", "second.svg")]
+    for path in paths:
+        assert main(["--show", str(tmp_path / "run.json"), "--plot", str(path)]) == 0
+    first, second = (path.read_text() for path in paths)
+    assert first == second and len(first) < 60_000 and "A card; JAX 1.2" in first
+
+
+def test_a_run_without_lengths_cannot_be_plotted(tmp_path, capsys):
+    (tmp_path / "run.json").write_text(json.dumps({"environment": {}, "records": [record("a", ours=[1])]}))
+    with pytest.raises(SystemExit):
+        main(["--show", str(tmp_path / "run.json"), "--plot", str(tmp_path / "plot.svg")])
+    assert "--suites lengths" in capsys.readouterr().err

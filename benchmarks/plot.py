@@ -1,0 +1,116 @@
+"""Draws the suite "lengths": speed and temporary memory against the length of a sequence."""
+
+import pathlib
+from typing import Any, NamedTuple
+
+from benchmarks.cases import OURS
+from benchmarks.figures import Record, figure
+
+
+class Line(NamedTuple):
+    label: str
+    color: str
+    marker: str
+
+
+# The background is transparent, so every color has to show on white and on black.
+_INK = "#768390"
+_LINES = {
+    OURS: Line("pallas_flash", "#e8590c", "o"),
+    "cudnn": Line("cuDNN", "#2f9e44", "s"),
+    "fa3": Line("FlashAttention-3", "#228be6", "^"),
+    "triton": Line("Triton", "#ae6be0", "D"),
+    "xla": Line("XLA (dense)", _INK, "v"),
+}
+_STYLE = {
+    **dict.fromkeys(("text.color", "axes.edgecolor", "xtick.color", "ytick.color", "axes.labelcolor"), _INK),
+    "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "svg.fonttype": "none",  # Text stays text, which halves the file.
+    "axes.titlesize": 11,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": _INK,
+    "grid.alpha": 0.25,
+    "svg.hashsalt": "pallas_flash",  # Otherwise the names in an SVG are random.
+}
+# A peer's markers are large and hollow, so that they show where its figures are the same as ours.
+_OUR_STYLE = {"linewidth": 2.2, "markersize": 3.5, "zorder": 3}
+_PEER_STYLE = {"linewidth": 1.3, "markersize": 6, "fillstyle": "none"}
+_VERSIONS = {
+    "jax": "JAX",
+    "nvidia-cudnn-cu12": "cuDNN",
+    "nvidia-cudnn-cu13": "cuDNN",
+    "flash-attn3-jax": "flash-attn3-jax",
+    "triton": "Triton",
+}
+_UNSEEN_MEMORY = ("fa3",)  # It takes its workspace behind XLA's back.
+
+Points = dict[int, float]
+
+
+def lengths_in(run: Record) -> list[Record]:
+    return [record for record in run["records"] if record["suite"] == "lengths"]
+
+
+def speeds(records: list[Record], contender: str, pass_name: str) -> Points:
+    """By length, where the result was right."""
+    return {r["case"]["length"]: x for r in records if (x := figure(r, contender, pass_name, "tflops"))}
+
+
+def memories(records: list[Record], contender: str) -> Points:
+    """MiB in training, for one sequence of the batch."""
+    return {
+        record["case"]["length"]: size / record["case"]["batch"] / 2**20
+        for record in records
+        if contender not in _UNSEEN_MEMORY and (size := figure(record, contender, "train", "temporary_bytes"))
+    }
+
+
+def draw(run: Record, path: pathlib.Path) -> None:
+    """The path's suffix gives the format."""
+    import matplotlib.style
+    from matplotlib.figure import Figure
+
+    records = lengths_in(run)
+    with matplotlib.style.context(["default", _STYLE]):
+        canvas = Figure(figsize=(10, 3.7), layout="constrained")
+        forward, training, memory = canvas.subplots(1, 3)
+        _panel(forward, "Forward, TFLOP/s", {name: speeds(records, name, "forward") for name in _LINES})
+        _panel(training, "Training, TFLOP/s", {name: speeds(records, name, "train") for name in _LINES})
+        _panel(
+            memory, "Temporary MiB a sequence, training", {name: memories(records, name) for name in _LINES}
+        )
+        training.sharey(forward)
+        forward.set_ylim(0, 1.08 * max(panel.dataLim.y1 for panel in (forward, training)))
+        memory.set_yscale("log")
+        memory.yaxis.set_major_formatter("{x:,g}")
+        memory.minorticks_off()
+        canvas.legend(handles=forward.lines, loc="outside upper center", ncols=len(_LINES), frameon=False)
+        canvas.supxlabel(_caption(run), fontsize=9)
+        canvas.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
+
+
+def _panel(axes: Any, title: str, curves: dict[str, Points]) -> None:
+    for contender, points in curves.items():
+        if points:
+            style = _LINES[contender]._asdict() | (_OUR_STYLE if contender == OURS else _PEER_STYLE)
+            axes.plot(*zip(*sorted(points.items()), strict=True), **style)
+    lengths = sorted({length for points in curves.values() for length in points})
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(lengths, [f"{length // 1024}k" if length >= 1024 else str(length) for length in lengths])
+    axes.set(title=title, xlabel="Sequence length")
+
+
+def _caption(run: Record) -> str:
+    environment, case = run["environment"], lengths_in(run)[0]["case"]
+    versions = ", ".join(
+        f"{label} {environment[name]}" for name, label in _VERSIONS.items() if name in environment
+    )
+    return (
+        f"Causal attention in {case['dtype']}, {case['heads']} heads of size {case['head_dim']}, "
+        f"at least {case['batch'] * case['length']:,} tokens a batch.\n{environment['device']}; {versions}."
+    )
