@@ -37,8 +37,8 @@ class Segments:
         return self.query_ids == self.key_ids
 
     def verdicts(self, shape: Shape, block: tuple[int, int]) -> Array:
-        query_low, query_high = _extremes(self.query_ids, block)
-        key_low, key_high = _extremes(self.key_ids, block)
+        query_low, query_high = extremes(self.query_ids, block)
+        key_low, key_high = extremes(self.key_ids, block)
         overlap = (query_low <= key_high) & (key_low <= query_high)
         return _verdict(overlap, (query_low == key_high) & (key_low == query_high))
 
@@ -89,11 +89,11 @@ def _verdict(some: Array, every: Array) -> Array:
 
 
 def _classify(visible: Array, block: tuple[int, int]) -> Array:
-    every, some = _extremes(visible, block)
+    every, some = extremes(visible, block)
     return _verdict(some, every)
 
 
-def _extremes(operand: Array, block: tuple[int, int]) -> tuple[Array, Array]:
+def extremes(operand: Array, block: tuple[int, int]) -> tuple[Array, Array]:
     """The least and the greatest value in each block."""
     *leading, rows, columns = operand.shape
     height, width = min(block[0], rows), min(block[1], columns)
