@@ -1,5 +1,6 @@
 """Runs the Python snippets of the manual, and holds its tables and recipes to the code."""
 
+import contextlib
 import functools
 import pathlib
 import re
@@ -14,6 +15,7 @@ from pallas_flash.core.arguments import _Reader
 from tests import test_compile
 from tests.absent_gpu import absent_gpus
 from tests.backends import also_interpreted
+from tests.harness import on_cpu
 from tests.host_devices import on_eight_devices
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -49,8 +51,11 @@ def pages_with_snippets(with_mesh):
 
 @pytest.mark.parametrize("name", pages_with_snippets(with_mesh=False))
 def test_snippets_run(name, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    assert_runs_without_nan(name)
+    with contextlib.ExitStack() as stack:
+        if "tune(" in "".join(snippets(name)):  # On a GPU, it would compile every candidate's kernel.
+            monkeypatch.setenv("PALLAS_FLASH_TUNING_FILE", str(tmp_path / "tuning.json"))
+            stack.enter_context(on_cpu())
+        assert_runs_without_nan(name)
 
 
 @pytest.mark.parametrize("name", pages_with_snippets(with_mesh=True))

@@ -12,6 +12,7 @@ from jax import Array
 from pallas_flash.attention import dot_product_attention
 from pallas_flash.check import dense
 from pallas_flash.core.config import Config
+from pallas_flash.dispatch import KERNELS
 
 RESULTS = ("output", "dQ", "dK", "dV")
 
@@ -24,7 +25,6 @@ class Case(NamedTuple):
     only: tuple[str, ...] = ()  # The backends that it is for, unless it is for all.
 
 
-_KERNELS = ("hopper", "ampere", "blackwell")
 _LENGTHS = {"query_seq_lengths": np.array([300, 131]), "key_value_seq_lengths": np.array([77, 300])}
 _FEATURES = {
     "segment_ids": np.arange(384, dtype=np.int32)[None] // 150,
@@ -37,8 +37,8 @@ CASES = (
     Case("float16, causal, grouped heads", (1, 515, 515, 2, 1, 64), jnp.float16, {"is_causal": True}),
     Case("window and lengths", (2, 300, 300, 1, 1, 80), options={"local_window_size": (90, 20), **_LENGTHS}),
     Case("segments, bias and soft cap", (1, 384, 384, 1, 1, 128), options=_FEATURES),
-    Case("one query", (2, 1, 700, 4, 1, 128), only=_KERNELS),
-    Case("more tiles than multiprocessors", (8, 512, 384, 24, 24, 64), only=_KERNELS),
+    Case("one query", (2, 1, 700, 4, 1, 128), only=tuple(KERNELS)),
+    Case("more tiles than multiprocessors", (8, 512, 384, 24, 24, 64), only=tuple(KERNELS)),
     Case(
         "two-CTA backward",
         (1, 520, 520, 2, 1, 128),
