@@ -42,6 +42,9 @@ def run(tasks: Sequence[Task], jobs: int, time_limit: float) -> bool:
     except (OSError, ValueError) as error:
         print(error, file=sys.stderr)
         return False
+    except KeyboardInterrupt:
+        print("Stopped. The winners so far are stored.", file=sys.stderr)
+        return False
     print("Done." if all(succeeded) else f"FAILED: {succeeded.count(False)} of {len(tasks)} searches.")
     return all(succeeded)
 
