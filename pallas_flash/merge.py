@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_flash.core import checks
+from pallas_flash.core.merge import join
 
 
 def merge_attention(
@@ -23,28 +24,20 @@ def merge_attention(
     Returns:
         The joint output, in the parts' dtype, and the joint residual.
     """
-    parts, logs = _stack("outputs", outputs), _stack("residuals", residuals)
-    if logs.shape != parts.shape[:-1]:
+    parts, logs = _alike("outputs", outputs), _alike("residuals", residuals)
+    if len(logs) != len(parts) or logs[0].shape != parts[0].shape[:-1] or logs[0].ndim < 2:
         raise ValueError(
-            f"residuals must be {len(parts)} arrays of shape {parts.shape[1:-1]}, to match outputs, "
-            f"got {len(logs)} of shape {logs.shape[1:]}"
+            f"residuals must be {len(parts)} arrays of shape {parts[0].shape[:-1]}, to match outputs "
+            f"of shape [..., T, N, Hv], got {len(logs)} of shape {logs[0].shape}"
         )
-    dtype = jnp.float64 if parts.dtype == jnp.float64 else jnp.float32
-    logs = logs.astype(dtype)
-    largest = lax.stop_gradient(logs.max(0))
-    is_empty = largest == -jnp.inf
-    largest = jnp.where(is_empty, 0, largest)
-    weights = jnp.exp(logs - largest[None])
-    total = jnp.where(is_empty, 1, weights.sum(0))
-    output = (parts.astype(dtype) * (weights / total[None])[..., None]).sum(0)
-    return output.astype(parts.dtype), jnp.where(is_empty, -jnp.inf, largest + jnp.log(total)).astype(
-        jnp.float32
-    )
+    dtype = jnp.float64 if parts[0].dtype == jnp.float64 else jnp.float32
+    output, residual = join([x.astype(dtype) for x in parts], [x.astype(dtype).mT for x in logs])
+    return output.astype(parts[0].dtype), residual.mT.astype(jnp.float32)
 
 
-def _stack(name: str, parts: Sequence[Array] | Array) -> Array:
+def _alike(name: str, parts: Sequence[Array] | Array) -> list[Array]:
     arrays = [checks.as_array(name, part, jnp.floating) for part in parts]
     kinds = [f"{array.dtype}{list(array.shape)}" for array in arrays]
     if len(set(kinds)) != 1:
         raise ValueError(f"{name} must be one or more arrays of the same shape and dtype, got {kinds}")
-    return jnp.stack(arrays)
+    return arrays

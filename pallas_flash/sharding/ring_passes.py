@@ -21,6 +21,7 @@ from pallas_flash.backends.xla.blocks import wide
 from pallas_flash.core import gradient
 from pallas_flash.core.band import Band
 from pallas_flash.core.coordinates import Coordinates
+from pallas_flash.core.merge import join
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Statistics, Wanted
 from pallas_flash.partitioning import Axes
 from pallas_flash.sharding import ring_schedule
@@ -153,7 +154,7 @@ def forward(ring: Ring, rank: Array, problem: Problem, route: Route) -> Result:
             part = device.part(step, (a, b), keys)
             # Sums stay outside the branches, where XLA would copy them.
             output, log_sum_exp = lax.cond(_sees_anything(part), attend, skip, part)
-            results[a] = _merge(results[a], (output.astype(dtype), log_sum_exp))
+            results[a] = join((results[a][0], output.astype(dtype)), (results[a][1], log_sum_exp))
         return results
 
     rows, sinks = problem.score_shape[:-1], problem.rules.sinks
@@ -219,19 +220,6 @@ def _part_gradients(
     apart = passes.keeps_maximum(part, route)
     result = Result(jnp.zeros_like(d_output), passes.statistics_from(log_sum_exp, apart=apart))
     return passes.Backward(route, wanted, is_part=True)(part, result, Cotangents(d_output, -delta))
-
-
-def _merge(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Joins two pairs of an output and its log-sum-exp."""
-    largest = lax.stop_gradient(jnp.maximum(first[1], second[1]))
-    is_empty = largest == -jnp.inf
-    largest = jnp.where(is_empty, 0, largest)
-    weights = jnp.exp(first[1] - largest), jnp.exp(second[1] - largest)
-    total = jnp.where(is_empty, 1, weights[0] + weights[1])
-    shares = [(weight / total).mT[..., None] for weight in weights]
-    return first[0] * shares[0] + second[0] * shares[1], jnp.where(
-        is_empty, -jnp.inf, largest + jnp.log(total)
-    )
 
 
 def _without_padding(log_sum_exp: Array, band: Band, chunk: Array) -> Array:
