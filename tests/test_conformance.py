@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import pallas_flash
+from pallas_flash.backends.hopper import configs as hopper_configs
 from tests import harness
 from tests.backends import also_interpreted, everywhere, hardware_only, kernels_only, portable_only
-from tests.inputs import Case, int32, over
+from tests.inputs import Case, int32, over, slopes
 
 Config = pallas_flash.Config
 
@@ -126,6 +127,23 @@ def test_grouped_heads(case, backend):
 
 
 @over(
+    Case("two", B=2, T=50, S=300, N=4, K=2, H=128, is_causal=True, query_offset=250, marks=also_interpreted),
+    Case("three", T=150, N=6, K=2, H=128, is_causal=True, return_residual=True, marks=also_interpreted),
+    Case("four", B=2, T=200, N=4, K=1, is_causal=True, query_seq_lengths=int32(200, 70), marks=kernels_only),
+    Case(
+        "float32-alibi", T=40, S=200, N=4, K=1, dtype=jnp.float32, alibi_slopes=slopes(), marks=kernels_only
+    ),
+)
+def test_heads_packed_into_one_tile(case, backend, monkeypatch):
+    """Heads are packed only where that leaves enough tiles for the GPU, so here it has one multiprocessor."""
+    if backend.name != "hopper":
+        pytest.skip("packs heads only to decode")
+    monkeypatch.setattr(hopper_configs, "_multiprocessors", lambda target: 1)
+    assert pallas_flash.explain(**case.draw()[0], implementation="hopper").config.block_q == 64
+    harness.check(case, backend)
+
+
+@over(
     Case("no-batch-axis", B=(), T=70, is_causal=True, return_residual=True, marks=portable_only),
     Case(
         "two-batch-axes",
@@ -177,6 +195,17 @@ def test_scale(case, backend):
 @over(
     Case(
         "causal", B=2, T=300, N=1, H=128, is_causal=True, deterministic_backward=True, marks=also_interpreted
+    ),
+    Case(
+        "many-tiles",
+        B=2,
+        T=300,
+        N=2,
+        is_causal=True,
+        query_offset=int32(-70, 40),
+        query_seq_lengths=int32(300, 150),
+        deterministic_backward=True,
+        marks=kernels_only,
     ),
     Case(
         "groups", B=2, T=700, N=6, K=2, deterministic_backward=True, return_residual=True, marks=hardware_only

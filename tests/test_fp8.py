@@ -34,8 +34,8 @@ def by_token(scales, length, block=128):
     return np.repeat(scales, block, axis=1)[:, :length, :, None]
 
 
-def rounded(x, option):
-    block = x.shape[1] if option.block_scales is False else 128
+def rounded(x, option, block):
+    block = x.shape[1] if option.block_scales is False else block
     scales = by_token(block_scales(x, block), x.shape[1], block)
     return ((x / scales).astype(E4M3).astype(np.float64) * scales).astype(np.float32)
 
@@ -50,7 +50,8 @@ def expected_results(case, arguments, cotangents):
     for name, past in zip(("query", "key", "value"), (*padding, padding[1]), strict=True):
         x = arguments[name].astype(jnp.bfloat16 if case.dtype == jnp.float32 else case.dtype)
         x = np.where(past[..., None, None], 0, x.astype(np.float64))
-        definition[name] = rounded(x if name == "value" else (x @ turn).astype(np.float32) * gain, option)
+        x = x if name == "value" else (x @ turn).astype(np.float32) * gain
+        definition[name] = rounded(x, option, 64 if name == "query" else 128)
     definition.setdefault("scale", case.H**-0.5)
     if arguments.get("dropout_rate"):
         definition["dropout_keep"] = harness.dropout_pattern_of(arguments)

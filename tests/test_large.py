@@ -72,6 +72,9 @@ def check_first_and_last_group(case, backend):
     Case("causal", B=4, T=2048, N=32, is_causal=True),
     Case("window-256", B=4, T=1500, N=16, K=8, H=256, local_window_size=(500, 0)),
     Case("deterministic", B=4, T=1500, N=16, K=8, H=128, is_causal=True, deterministic_backward=True),
+    Case("deterministic-mirrored", B=8, T=1500, N=20, is_causal=True, deterministic_backward=True),
+    Case("deterministic-256", B=4, T=1000, N=8, H=256, deterministic_backward=True),
+    Case("packed-heads", B=8, T=1000, N=24, K=8, H=128, is_causal=True),
 )
 def test_many_more_tiles_than_multiprocessors(case, backend):
     check_first_and_last_group(case, backend)

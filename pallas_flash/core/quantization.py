@@ -1,6 +1,6 @@
 """The arithmetic of FP8 attention, and its straight-through gradient.
 
-A block of 128 tokens is divided by its *unit* and rounded to e4m3. Units are powers of two, which costs a
+A block of tokens is divided by its *unit* and rounded to e4m3. Units are powers of two, which costs a
 floating-point format no precision, and keeps the rounded values exact in bfloat16 for the backward pass.
 """
 
@@ -18,6 +18,7 @@ from pallas_flash.core.fp8 import BLOCK, E4M3, Quantization
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Rules
 from pallas_flash.core.tile import Index
 
+QUERY_BLOCK = 64  # A kernel rounds queries as it takes them, so they have smaller blocks than keys.
 LARGEST = 448.0  # Of e4m3.
 WEIGHT_BITS = 8  # A row's largest weight is 2 to this power when it is rounded, so that small ones survive.
 
@@ -29,10 +30,11 @@ _LARGEST_FACTOR = 16.0  # From a product to its score.
 class Quantized(NamedTuple):
     values: Array  # `[*batch, length, heads, size]` in e4m3.
     units: Array  # `[*batch, blocks, heads]`.
+    block: int
 
     def token_units(self) -> Array:
         """`[*batch, length, heads, 1]`."""
-        return jnp.repeat(self.units, BLOCK, axis=-2)[..., : self.values.shape[-3], :, None]
+        return jnp.repeat(self.units, self.block, axis=-2)[..., : self.values.shape[-3], :, None]
 
 
 class Source(NamedTuple):
@@ -42,6 +44,7 @@ class Source(NamedTuple):
     length: Index  # Tokens past it count as zeros.
     rotate: bool
     given: Array | None  # The operand that holds the units, if the tokens are FP8 already.
+    block: int  # The tokens that share a unit.
 
     def prepared(self) -> Array:
         """In float32, as it is about to be scaled. Can be differentiated."""
@@ -56,21 +59,22 @@ class Source(NamedTuple):
 
     def units(self, block_scales: bool) -> Array:
         *batch_shape, length, heads, _ = self.tokens.shape
-        shape = (*batch_shape, -(-length // BLOCK), heads)
+        block = self.block
+        shape = (*batch_shape, -(-length // block), heads)
         if self.given is not None:
-            by_head = self.given.reshape(*self.given.shape[:-2], -1)[..., ::BLOCK].mT
+            by_head = self.given.reshape(*self.given.shape[:-2], -1)[..., ::block].mT
             units = jnp.broadcast_to(by_head[..., :: max(by_head.shape[-1] // heads, 1)], shape)[..., None]
-            starts = BLOCK * lax.broadcasted_iota(jnp.int32, units.shape, units.ndim - 3)
+            starts = block * lax.broadcasted_iota(jnp.int32, units.shape, units.ndim - 3)
             return jnp.where((starts < self.length) & (units != 0), units, 1)[..., 0]
         largest = jnp.nanmax(jnp.abs(self.prepared()), axis=-1, initial=0)
-        padded = jnp.pad(largest, [*[(0, 0)] * len(batch_shape), (0, -length % BLOCK), (0, 0)])
-        largest = padded.reshape(*shape[:-1], BLOCK, heads).max(-2)
+        padded = jnp.pad(largest, [*[(0, 0)] * len(batch_shape), (0, -length % block), (0, 0)])
+        largest = padded.reshape(*shape[:-1], block, heads).max(-2)
         return jnp.broadcast_to(unit_for(largest if block_scales else largest.max(-2, keepdims=True)), shape)
 
     def quantize(self, block_scales: bool) -> Quantized:
-        unrounded = Quantized(self.prepared(), self.units(block_scales))
+        unrounded = Quantized(self.prepared(), self.units(block_scales), self.block)
         scaled = unrounded.values if self.given is not None else unrounded.values / unrounded.token_units()
-        return Quantized(to_e4m3(scaled), unrounded.units)
+        return unrounded._replace(values=to_e4m3(scaled))
 
 
 def sources(problem: Problem) -> list[Source]:
@@ -84,7 +88,8 @@ def sources(problem: Problem) -> list[Source]:
         (band.query_limit, band.key_limit, band.key_limit),
         (settings.rotate, settings.rotate, False),
     )
-    return list(map(Source, arrays, lengths, rotated, settings.given or [None] * 3))
+    given, blocks = settings.given or [None] * 3, (QUERY_BLOCK, BLOCK, BLOCK)
+    return list(map(Source, arrays, lengths, rotated, given, blocks))
 
 
 def settings_of(problem: Problem) -> Quantization:

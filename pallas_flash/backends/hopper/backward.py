@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_flash.backends.hopper.order import spaced_out
 from pallas_flash.backends.hopper.tiles import CACHE_BYTES, BackwardTiles
 from pallas_flash.backends.mosaic import backward_pass, copies, direct, operands, query_gradient, sums, wgmma
 from pallas_flash.backends.mosaic.assembly import TILE_ROWS, Ref, warp_index
@@ -88,6 +89,7 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     problem = given.problem
     schedule = backward_pass.schedule_for(problem, tiles.block_kv, target, CACHE_BYTES, deterministic)
+    schedule = spaced_out(schedule, problem) if deterministic else schedule
 
     def kernel(inputs: Inputs, outputs: Outputs, shared: Scratch) -> None:
         _Kernel(inputs, outputs, shared, tiles, schedule, problem.batch_shape).run()

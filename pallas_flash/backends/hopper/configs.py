@@ -17,12 +17,11 @@ from pallas_flash.backends.mosaic.backward_pass import count_terms
 from pallas_flash.backends.mosaic.launch import register_budget
 from pallas_flash.backends.mosaic.limits import Fitting, describe_backward, describe_forward, has_registers
 from pallas_flash.backends.mosaic.shared import round_up
-from pallas_flash.core.config import Options
+from pallas_flash.core.config import Options, Target
 from pallas_flash.core.fp8 import BLOCK
 from pallas_flash.core.problem import Kind, Problem
 
 SHARED_MEMORY = 226 * 1024  # A block may have 227 KB, of which Mosaic GPU takes a few bytes.
-_MULTIPROCESSORS = 132
 _GAIN_OF_TALL, _GAIN_OF_TALL_AT_64 = 1.06, 1.25  # In speed, over tiles of 128 queries.
 _OVERLAP_REGISTERS = 12  # What overlapping takes, beside a second tile of weights.
 
@@ -74,7 +73,7 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     config = options.config
     fitting = Fitting("hopper", SHARED_MEMORY, problem, config)
     table = FORWARD if problem.rules.quantization is None else FP8_FORWARD
-    forward = next(_forward_choices(table, fitting))
+    forward = next(_forward_choices(table, fitting, _multiprocessors(options.target)))
     backward = next(row.tiles for row in _matches(BACKWARD, fitting) if _is_long_enough(row, fitting))
     if backward.shares_keys and sum(fitting.sizes) <= LOPSIDED_SIZES:
         backward = LOPSIDED_BACKWARD
@@ -87,6 +86,11 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     return _forward_tiles(forward, fitting), _backward_tiles(backward, fitting)
 
 
+def _multiprocessors(target: Target) -> int:
+    """The interpreter gets the tiles of an H100."""
+    return target.multiprocessors if target.compute_capability == (9, 0) else 132
+
+
 def _matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Row[Tiles]]:
     kind, size = fitting.problem.rules.kind, max(fitting.sizes)
     return (row for row in table if size <= row.head_size and kind in row.kinds)
@@ -96,15 +100,17 @@ def _is_long_enough(row: Row[Any], fitting: Fitting) -> bool:
     return fitting.problem.rules.band.typical_keys >= row.length
 
 
-def _forward_choices(table: list[Row[ForwardTiles]], fitting: Fitting) -> Iterator[ForwardTiles]:
+def _forward_choices(
+    table: list[Row[ForwardTiles]], fitting: Fitting, multiprocessors: int
+) -> Iterator[ForwardTiles]:
     for row in _matches(table, fitting):
-        if _gains_from_packing(row.tiles, fitting.problem):
+        if _gains_from_packing(row.tiles, fitting.problem, multiprocessors):
             yield row.tiles._replace(block_q=TILE_ROWS, heads=row.tiles.warpgroups)
-        elif _is_long_enough(row, fitting) and _is_worth(row.tiles.block_q, fitting):
+        elif _is_long_enough(row, fitting) and _is_worth(row.tiles.block_q, fitting, multiprocessors):
             yield row.tiles
 
 
-def _gains_from_packing(tiles: ForwardTiles, problem: Problem) -> bool:
+def _gains_from_packing(tiles: ForwardTiles, problem: Problem, multiprocessors: int) -> bool:
     """Whether the warpgroups should take the same 64 queries of several heads that share their keys.
 
     That leaves no warpgroup without queries, and wastes less of a tall tile on the diagonal.
@@ -115,23 +121,23 @@ def _gains_from_packing(tiles: ForwardTiles, problem: Problem) -> bool:
     jobs = math.prod(problem.score_shape[:-2]) // count * pl.cdiv(length, TILE_ROWS)
     is_fuller = 9 * round_up(length, TILE_ROWS) <= 8 * round_up(length, tiles.block_q)
     if count == 2:
-        return is_fuller and 2 * jobs > _MULTIPROCESSORS
-    return (is_fuller or not rules.band.is_open) and jobs >= 2 * _MULTIPROCESSORS
+        return is_fuller and 2 * jobs > multiprocessors
+    return (is_fuller or not rules.band.is_open) and jobs >= 2 * multiprocessors
 
 
-def _is_worth(block_q: int, fitting: Fitting) -> bool:
+def _is_worth(block_q: int, fitting: Fitting, multiprocessors: int) -> bool:
     """Tall tiles need enough queries to fill them, and must be many enough to fill the GPU."""
     problem, band = fitting.problem, fitting.problem.rules.band
     heads, tiles = math.prod(problem.score_shape[:-2]), pl.cdiv(problem.num_queries, block_q)
     if block_q <= 128:
         return True
-    if 4 * problem.num_queries < 3 * tiles * block_q or tiles * heads < 2 * _MULTIPROCESSORS:
+    if 4 * problem.num_queries < 3 * tiles * block_q or tiles * heads < 2 * multiprocessors:
         return False
     if not band.is_open and band.offset is None:
         return True
     # Tiles that may all be equally long run in waves, and the last wave costs as much as a full one.
     tall, usual = (
-        n * pl.cdiv(heads * pl.cdiv(problem.num_queries, n), _MULTIPROCESSORS) for n in (block_q, 128)
+        n * pl.cdiv(heads * pl.cdiv(problem.num_queries, n), multiprocessors) for n in (block_q, 128)
     )
     return tall <= usual * (_GAIN_OF_TALL if max(fitting.sizes) > 64 else _GAIN_OF_TALL_AT_64)
 

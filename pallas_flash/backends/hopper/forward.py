@@ -23,7 +23,7 @@ from pallas_flash.backends.mosaic.forward_pass import ForwardKernel, Inputs, Out
 from pallas_flash.backends.mosaic.inputs import Units
 from pallas_flash.backends.mosaic.launch import launch, specialize, warpgroup_index
 from pallas_flash.backends.mosaic.scheduler import Job, Queue
-from pallas_flash.backends.mosaic.shared import Buffer, Matrix
+from pallas_flash.backends.mosaic.shared import Buffer, Matrix, round_up
 from pallas_flash.backends.mosaic.tile import RegisterRows, RegisterTile, shrink_rows, zeros
 from pallas_flash.core.config import Target
 from pallas_flash.core.pages import PagedProblem
@@ -31,9 +31,6 @@ from pallas_flash.core.problem import Problem, Result, Rules, Statistics
 from pallas_flash.core.scores import Scores
 from pallas_flash.core.softmax import LAZY_SLACK, OnlineSoftmax, Running
 from pallas_flash.core.tile import Index
-
-
-EARLY = True
 
 
 class Scratch(NamedTuple):
@@ -45,7 +42,7 @@ class Scratch(NamedTuple):
     value_ring: Ring
     landing: Barriers
     queue: Queue
-    units: Ref = None  # In FP8: those of the keys and values in each slot.
+    fp8: Any = None  # What the FP8 kernel needs besides.
 
 
 def scratch(tiles: ForwardTiles, head_size: int, value_size: int, dtype: Any) -> Scratch:
@@ -153,12 +150,11 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
                 copies.prefetch(source, TILE_ROWS)
         for index, source in enumerate(() if is_wide else sources):
             item = work.job.number * self.tiles.warpgroups + index
-            copies.load(source, self.query_matrix(ring.acquire(item)), ring.ready, item)
+            copies.load(source, self.query_target(ring.acquire(item)), ring.ready, item)
 
     def attend(self, job: Job, done: Array, turns: Turns) -> Array:
         shared, overlap, softmax = self.shared, self.tiles.overlap, self.softmax
-        # Without overlap, each matmul's block is waited for while the matmul before it runs.
-        keys, values, early = shared.key_ring, shared.value_ring, not overlap and EARLY
+        keys, values = shared.key_ring, shared.value_ring
         work, query = self.take_queries(self.plan(job, self.share(self.warpgroup)[0]))
 
         def start_scores(step: Index, slot: Index) -> Callable[[int], tuple[Scores, RegisterTile]]:
@@ -174,25 +170,21 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             return finish
 
         def start_mixing(item: Array, weights: Array, output: Any) -> Callable[[], Any]:
-            slot = values.ready.slot(item) if early else values.wait(item)
+            slot = values.wait(item) if overlap else values.ready.slot(item)
             return self.mix(weights, output, shared.values[slot])
 
         def visit(step: Array, state: tuple[Running, Array, Any]) -> tuple[Running, Array, Any]:
             (running, weights, output), item = state, done + step
             turns.wait()
-            if not overlap:
-                finish_mixing = start_mixing(item - 1, weights, output)
-                if early:
-                    keys.wait(item)
-                output = finish_mixing()
-                if not early:
-                    values.release(item - 1)
-            slot = keys.ready.slot(item) if early else keys.wait(item)
-            finish_scores = start_scores(step, slot)  # S = Q Kᵀ, for this block
             if overlap:
+                finish_scores = start_scores(step, keys.wait(item))  # S = Q Kᵀ, for this block
                 finish_mixing = start_mixing(item - 1, weights, output)  # O += P V, for the block before
-            turns.hand_on()
-            if early:
+                turns.hand_on()
+            else:  # One matmul after the other. Each one's block is waited for while the one before runs.
+                finish_mixing, slot = start_mixing(item - 1, weights, output), keys.wait(item)
+                output = finish_mixing()
+                finish_scores = start_scores(step, slot)
+                turns.hand_on()
                 values.release(item - 1)
                 values.wait(item)
             scores, tile = finish_scores(int(overlap))
@@ -211,7 +203,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
         scores, tile = finish_scores(0)
         running, weights = softmax.first(scores)
         state = running, self.narrow(work.rules.drop(weights, tile)), self.no_output()
-        if early:
+        if not overlap:
             values.wait(done + first)
         running, weights, output = lax.fori_loop(first + 1, last + 1, visit, state)
 
@@ -301,6 +293,9 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
 
     def query_item(self, number: Array) -> Array:
         return number * self.tiles.warpgroups + self.warpgroup
+
+    def query_target(self, slot: Any) -> Matrix:
+        return self.shared.queries[slot].columns(0, round_up(self.inputs.query.shape[-1], 16))
 
     def query_matrix(self, slot: Any) -> Matrix:
         return self.shared.queries[slot].columns(0, self.head_size)

@@ -1,4 +1,4 @@
-"""One pass over each input of the FP8 kernel: rotation, scaling, rounding and, for values, transposition.
+"""One pass over the keys or the values of the FP8 kernel: rotation or transposition, scaling and rounding.
 
 A block of threads takes 128 tokens of one head. It goes through them twice, in shared memory: for their
 largest magnitude, and to round them. The rotation is a matmul within each 64 columns, and additions across.
@@ -20,7 +20,7 @@ from pallas_flash.backends.mosaic.barriers import WARPS, Barriers, divide
 from pallas_flash.backends.mosaic.copies import Tokens
 from pallas_flash.backends.mosaic.inputs import flat_batch, pad_heads
 from pallas_flash.backends.mosaic.launch import block_index, launch
-from pallas_flash.backends.mosaic.shared import PANEL, Buffer, round_up
+from pallas_flash.backends.mosaic.shared import PANEL, Buffer, Matrix, round_up
 from pallas_flash.backends.mosaic.tile import zeros
 from pallas_flash.core import quantization
 from pallas_flash.core.fp8 import BLOCK
@@ -50,12 +50,9 @@ def quantize(source: Source, block_scales: bool, dtype: Any, *, transpose: bool)
     if source.given is not None:
         return Packed(words.to_words(_arranged(tokens, lengths, size, transpose), dtype), units)
     shape = (batch * heads, blocks * size, 1, BLOCK // 2) if transpose else (batch, length, heads, size // 2)
-    matrix = (
-        quantization.rotation(size)[None, :, None, :PANEL].astype(tokens.dtype) if source.rotate else None
-    )
     return launch(
         lambda inputs, outputs, shared: _Kernel(inputs, outputs, shared, size).run(),
-        _Inputs(tokens, matrix, lengths, units),
+        _Inputs(tokens, rotation_panel(source), lengths, units),
         Packed(jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct((batch, blocks, heads), jnp.float32)),
         _Scratch(
             Buffer.declare(1, BLOCK, tokens.shape[-1], tokens.dtype),
@@ -70,6 +67,13 @@ def quantize(source: Source, block_scales: bool, dtype: Any, *, transpose: bool)
         blocks=batch * blocks * heads,
         warpgroups=1,
     )
+
+
+def rotation_panel(source: Source) -> Array | None:
+    """The first 64 columns of the rotation, shaped like tokens."""
+    if not source.rotate:
+        return None
+    return jnp.asarray(quantization.rotation(packed_size(source))[None, :, None, :PANEL], source.tokens.dtype)
 
 
 def _arranged(tokens: Array, lengths: Array | None, size: int, transpose: bool) -> Array:
@@ -120,7 +124,7 @@ class _Kernel:
             largest = self.for_each_tile(
                 lambda _, tile, x: jnp.maximum(x, warp_max(jnp.abs(tile))), jnp.float32(0)
             )
-            unit = quantization.unit_for(_block_max(largest, self.shared.maxima) * gain)
+            unit = quantization.unit_for(warpgroup_max(largest, self.shared.maxima) * gain)
         else:
             unit = self.inputs.units[batch, block, head]
         self.outputs.units[batch, block, head] = unit
@@ -152,13 +156,7 @@ class _Kernel:
         tokens = self.shared.tokens[0]
         if self.transposes:
             return tokens.columns(start, PANEL).T.read().astype(jnp.float32)
-        tokens = tokens.rows(start, TILE_ROWS)
-        if self.shared.spare is None:
-            return tokens.read().astype(jnp.float32)
-        matrix, columns = self.shared.spare[0], range(0, tokens.num_columns, PANEL)
-        started = [wgmma.start(tokens.columns(c, PANEL), matrix.rows(c, PANEL)) for c in columns]
-        missing = [zeros(PANEL)] * (self.size // PANEL - len(started))
-        return jnp.concatenate(_hadamard([*map(wgmma.finish, started), *missing]), axis=1)
+        return rotated(tokens.rows(start, TILE_ROWS), self.shared.spare)
 
     def store(self, tile: Array, source: Tokens, start: Any) -> None:
         packed = words.pack(tile, self.outputs.words.dtype)
@@ -174,6 +172,16 @@ class _Kernel:
         copies.store_tile(packed, through, target._replace(start=target.start + start))
 
 
+def rotated(tokens: Matrix, panel: Buffer | None) -> Array:
+    """64 tokens in float32. With the `rotation_panel`, they are rotated, but not normalised."""
+    if panel is None:
+        return tokens.read().astype(jnp.float32)
+    matrix, columns = panel[0], range(0, tokens.num_columns, PANEL)
+    started = [wgmma.start(tokens.columns(c, PANEL), matrix.rows(c, PANEL)) for c in columns]
+    missing = [zeros(PANEL)] * (matrix.num_rows // PANEL - len(started))
+    return jnp.concatenate(_hadamard([*map(wgmma.finish, started), *missing]), axis=1)
+
+
 def _hadamard(parts: list[Array]) -> list[Array]:
     """The fast transform, over whole tiles."""
     if len(parts) == 1:
@@ -183,9 +191,15 @@ def _hadamard(parts: list[Array]) -> list[Array]:
 
 
 @with_twin(lambda value, _: value)
-def _block_max(value: Array, maxima: Ref) -> Array:
+def warpgroup_max(value: Array, maxima: Ref) -> Array:
     """The largest of four warps' values."""
-    text = """.reg .b32 at; .reg .f32 a, b, c, d; mad.lo.s32 at, $warp, 4, $maxima;
-        st.shared.f32 [at], $value; bar.sync 0; ld.shared.v4.f32 {a, b, c, d}, [$maxima];
+    ptx(
+        ".reg .b32 at; mad.lo.s32 at, $warp, 4, $maxima; st.shared.f32 [at], $value;",
+        value=value,
+        maxima=maxima,
+        warp=warp_index(),
+    )
+    plgpu.commit_smem()  # Every warp has written its own.
+    text = """.reg .f32 a, b, c, d; ld.shared.v4.f32 {a, b, c, d}, [$maxima];
         max.f32 a, a, b; max.f32 c, c, d; max.f32 $out, a, c;"""
-    return ptx(text, jax.ShapeDtypeStruct((), jnp.float32), value=value, maxima=maxima, warp=warp_index())
+    return ptx(text, jax.ShapeDtypeStruct((), jnp.float32), maxima=maxima)

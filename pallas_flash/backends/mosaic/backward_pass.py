@@ -19,7 +19,7 @@ from pallas_flash.backends.mosaic.barriers import WARPS, divide
 from pallas_flash.backends.mosaic.copies import Tokens
 from pallas_flash.backends.mosaic.inputs import WEIGHT_BOOST, Units, flat_batch
 from pallas_flash.backends.mosaic.limits import Tiles
-from pallas_flash.backends.mosaic.scheduler import Job, Schedule
+from pallas_flash.backends.mosaic.scheduler import Job, Schedule, even_sections
 from pallas_flash.backends.mosaic.shared import round_up
 from pallas_flash.backends.mosaic.tile import RegisterTile, per_column
 from pallas_flash.backends.mosaic.walk import Walk, entry_of
@@ -29,9 +29,6 @@ from pallas_flash.core.masks import EMPTY
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.problem import Problem, Rules
 from pallas_flash.core.tile import Index
-
-
-_LEAD = 16384
 
 
 class Given(NamedTuple):
@@ -77,14 +74,7 @@ def schedule_for(
     heads *= next((n for n in divisors if n * heads * num_tiles >= 2 * target.multiprocessors), group)
     is_even = problem.rules.band.is_open and not problem.rules.masks
     head_bytes = problem.num_queries * (6 * problem.query.shape[-1] + 2 * problem.value.shape[-1])
-    section = 1 if is_even else max(cache_bytes // head_bytes, 2)
-    if deterministic:
-        # A head's tiles follow each other through dQ. More heads at once start them further apart.
-        queries = problem.rules.band.typical_keys * problem.num_queries // problem.num_keys
-        work = max(queries, 64) * problem.num_heads * len(flat_batch(problem.key)) // heads
-        section = max(section, pl.cdiv(_LEAD * target.multiprocessors, work * problem.query.shape[-1]))
-    if section > 1:
-        section = pl.cdiv(heads, max(heads // section, 1))
+    section = 1 if is_even else even_sections(heads, max(cache_bytes // head_bytes, 2))
     # A tile that waits for its turn must be able to count on earlier tiles having started.
     on_demand = deterministic or (not is_even and heads * num_tiles > target.multiprocessors)
     return Schedule(heads, num_tiles, section, target.multiprocessors, on_demand)
@@ -202,6 +192,7 @@ class BackwardKernel[Scratch, T: Tiles]:
             )
             span = rules.band.query_span(keys.key_start, keys.key_start + self.tiles.block_kv)
             walk = Walk.over(span, self.tiles.block_q, lists, keys.job.rank)
+            walk = walk.reversed() if self.schedule.mirrored else walk
             return visit(
                 Head(number, keys.batch * inputs.query.shape[2] + number, rules, walk, places), state
             )
@@ -248,8 +239,10 @@ class BackwardKernel[Scratch, T: Tiles]:
         """How many blocks of keys before this one add to a block of dQ."""
         if head.places is not None:
             return entry_of(head.places, keys.job.rank, block)
-        first_key, _ = head.rules.band.key_span(block * self.tiles.block_q, (block + 1) * self.tiles.block_q)
-        return keys.job.rank - divide(first_key, self.tiles.block_kv)[0]
+        start, stop = head.rules.band.key_span(block * self.tiles.block_q, (block + 1) * self.tiles.block_q)
+        if self.schedule.mirrored:
+            return divide(stop - 1, self.tiles.block_kv)[0] - keys.job.rank
+        return keys.job.rank - divide(start, self.tiles.block_kv)[0]
 
     def finished_d_key(self, keys: KeyBlock, total: Array) -> Array:
         d_key, units = total * self.inputs.rules.scale, self._units(keys)

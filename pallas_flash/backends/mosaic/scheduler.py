@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.mosaic.assembly import INT, Ref, lane_index, ptx, with_twin
@@ -27,6 +28,7 @@ class Schedule(NamedTuple):
     section: int
     multiprocessors: int
     on_demand: bool  # Whether blocks draw tickets from a counter as they finish, rather than in rotation.
+    mirrored: bool = False  # Whether the last rank goes first instead.
 
     @property
     def tickets(self) -> int:
@@ -48,7 +50,12 @@ class Schedule(NamedTuple):
         if short:
             is_early, (early_rank, early_head) = ticket < short * self.tiles, divide(ticket, short)
             rank, head = jnp.where(is_early, early_rank, rank), jnp.where(is_early, early_head, head)
-        return Job(number, head, rank)
+        return Job(number, head, self.tiles - 1 - rank if self.mirrored else rank)
+
+
+def even_sections(heads: int, least: int) -> int:
+    """The size of a section, if heads that are left over join the others."""
+    return pl.cdiv(heads, max(heads // least, 1))
 
 
 @pytree

@@ -20,6 +20,7 @@ class Walk:
     last: Array  # A block, or a place in the list.
     entries: Any
     tile: Index
+    is_reversed: bool = False
 
     @classmethod
     def over(cls, span: tuple[Array, Array], block: int, lists: BlockLists | None, tile: Index) -> "Walk":
@@ -30,11 +31,15 @@ class Walk:
         last = divide(jnp.maximum(stop - 1, 0), block)[0]
         return cls(jnp.where(start < stop, last + 1 - divide(start, block)[0], 0), last, None, tile)
 
+    def reversed(self) -> "Walk":
+        return dataclasses.replace(self, is_reversed=not self.is_reversed)
+
     def step(self, number: Index) -> tuple[Array, Array | bool]:
         """The block, and whether the list marks it as partial. Step 0 is safe even if there is none."""
+        place = self.last - (jnp.maximum(self.count - 1, 0) - number if self.is_reversed else number)
         if self.entries is None:
-            return self.last - number, False
-        entry = entry_of(self.entries, self.tile, self.last - number)
+            return place, False
+        entry = entry_of(self.entries, self.tile, place)
         return entry >> 1, (entry & 1) == 1
 
 
