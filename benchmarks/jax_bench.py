@@ -5,7 +5,6 @@ import functools
 import importlib.metadata
 import platform
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import contenders, reference, timing
+from benchmarks import contenders, reference
 from benchmarks.cases import KERNEL_CLOCK, Case
 from benchmarks.inputs import Arrays, make_inputs
+from pallas_flash.tuning import timing
 
 _PACKAGES = (
     "jax",
@@ -28,7 +28,6 @@ _PACKAGES = (
     "triton",
     "jax-triton",
 )
-UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # Matmuls go to cuBLAS.
 
 
 class Bench:
@@ -43,7 +42,7 @@ class Bench:
         self._programs: dict[tuple[str, str], jax.stages.Compiled] = {}
         self._helpers: dict[Any, jax.stages.Compiled] = {}
         self._expected: dict[Case, Arrays] = {}
-        self._clock = _choose_clock()
+        self._clock = timing.choose_clock()
 
     def environment(self) -> dict[str, str]:
         clock = KERNEL_CLOCK if self._clock is timing.kernel_times else "wall time"
@@ -66,7 +65,9 @@ class Bench:
     def compile(self, contender: str, pass_name: str) -> dict[str, float]:
         """Compiles a pass that has been lowered, and everything its check will need."""
         # For dense attention the autotuner would take gigabytes of device memory, which others need.
-        figures = self._finish_compiling(contender, pass_name, UNTUNED if contender == "xla" else None)
+        figures = self._finish_compiling(
+            contender, pass_name, timing.NO_AUTOTUNING if contender == "xla" else None
+        )
         if not self._case.layers:
             self._prepare_check(contender, pass_name)
             contenders.warm_up(contender, self._case)
@@ -117,24 +118,5 @@ class Bench:
     def _helper(self, key: Any, function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
         if key not in self._helpers:
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
-            self._helpers[key] = _compile_quickly(function, *shapes)
+            self._helpers[key] = timing.compile_quickly(function, *shapes)
         return self._helpers[key]
-
-
-def _compile_quickly(function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
-    """Compiles without autotuning, which would cost seconds and hold on to device memory."""
-    return jax.jit(function).lower(*arguments).compile(UNTUNED)
-
-
-def _choose_clock() -> timing.Clock:
-    """Tries CUPTI on a matmul. That also starts cuBLAS and CUPTI now, while the other workers do the same."""
-    if jax.default_backend() != "gpu":
-        return timing.wall_times
-    matrix = jax.device_put(np.ones((256, 256), np.float32))
-    square = _compile_quickly(lambda x: jnp.dot(x, x, precision="highest"), matrix)
-    try:
-        timing.kernel_times(square, matrix, 1)
-    except RuntimeError as error:
-        warnings.warn(f"CUPTI does not work here, so times include the host's: {error}", stacklevel=1)
-        return timing.wall_times
-    return timing.kernel_times

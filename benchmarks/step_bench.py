@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import contenders, jax_bench, timing, transformer
+from benchmarks import contenders, jax_bench, transformer
 from benchmarks.step import StepCase
+from pallas_flash.tuning import timing
 
 _CHECKED_STEPS = 3
 
@@ -38,7 +39,7 @@ class Bench(jax_bench.Bench):
 
     def compile(self, contender: str, pass_name: str) -> dict[str, float]:
         self._helper("inputs", self._initialize, self._seed)
-        return self._finish_compiling(contender, pass_name, jax_bench.UNTUNED)
+        return self._finish_compiling(contender, pass_name, timing.NO_AUTOTUNING)
 
     def check(self, contender: str, pass_name: str) -> dict[str, Any]:
         """The losses' error is a share of how far they have fallen."""

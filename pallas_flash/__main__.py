@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _add_check(commands: Any) -> None:
     summary = "describe this machine, and test each backend that it supports"
-    checking = commands.add_parser("check", help=summary, description=summary)
+    checking = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
     checking.add_argument(
         "--timeout",
         type=_seconds,

@@ -18,7 +18,7 @@ from pallas_flash.core.problem import Problem
 from pallas_flash.tuning import keys, lookup
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Explanation:
     """The answer of `explain`.
 
@@ -84,7 +84,7 @@ def explain(
         def run() -> jax.Array:  # Under `jit`, the arrays that the plan does not read are never made.
             return plan.survey(prepare(jax.tree.map(jnp.zeros_like, shapes)).problem, *block)
 
-        for name in ("mask", "segment_ids", "query_offset", "query_seq_lengths", "key_value_seq_lengths"):
+        for name in plan.DECIDED_BY:
             if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(bound.arguments[name])):
                 raise ValueError(f"blocks() needs the values of {name}, got {bound.arguments[name]}")
         return jax.jit(run)()
@@ -99,14 +99,25 @@ def _explain(call: attention.Call, survey: Callable[[], jax.Array]) -> Explanati
     implementation, options = call.method.implementation, call.method.options
     device = options.target.name
     if implementation == "cudnn" or call.is_empty:
-        return Explanation(implementation or "xla", device, Config(), {}, survey)
+        return Explanation(
+            implementation=implementation or "xla", device=device, config=Config(), refused={}, _survey=survey
+        )
     name, refused, _ = dispatch.choose(implementation, call.problem, options)
     share = _share_of_a_device(call)
     found = {pass_name: lookup.find(name, pass_name, share, options) for pass_name in keys.PASSES}
     winners = {pass_name: winner for pass_name, winner in found.items() if winner is not None}
     options = options._replace(config=functools.reduce(completed, winners.values(), options.config))
     config, decodes = dispatch.configure(name, share, options), dispatch.decodes(name, share, options)
-    return Explanation(name, device, config, refused, survey, decodes, tuple(winners), options.tuning.path)
+    return Explanation(
+        implementation=name,
+        device=device,
+        config=config,
+        refused=refused,
+        decodes=decodes,
+        tuned=tuple(winners),
+        _survey=survey,
+        _tuning_file=options.tuning.path,
+    )
 
 
 def _share_of_a_device(call: attention.Call) -> Problem:

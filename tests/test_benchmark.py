@@ -12,10 +12,11 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import cases, contenders, contest, figures, jax_bench, schedule, suites, timing
+from benchmarks import cases, contenders, contest, figures, jax_bench, schedule, suites
 from benchmarks.__main__ import main
 from benchmarks.cases import OURS, Case
 from benchmarks.worker import CallError, Worker
+from pallas_flash.tuning import timing
 
 SMALL = {"batch": 2, "length": 40, "heads": 4, "kv_heads": 2, "head_dim": 16, "causal": True}
 SETTINGS = contest.Settings(device="cpu", passes=cases.PASSES, repeats=5, rounds=3, rest=0, timeout=120)
@@ -106,7 +107,7 @@ def test_reference_agrees_with_the_library_but_not_if_features_are_dropped(field
     monkeypatch.setattr(
         contenders, "build", lambda name, _: contenders.ours(portable[name], implementation="xla")
     )
-    monkeypatch.setattr(jax_bench, "_choose_clock", lambda: timing.wall_times)
+    monkeypatch.setattr(timing, "choose_clock", lambda: timing.wall_times)
     bench = jax_bench.Bench(case)
     cells = [(OURS, "train"), ("careless", "forward")]
     for cell in cells:

@@ -29,9 +29,10 @@ def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def inputs(length, head_size, value_size=None, dtype=jnp.bfloat16):
+def inputs(length, head_size, value_size=None, dtype=jnp.bfloat16, heads=20):
+    """Groups of five heads cannot be packed into a tile."""
     value_size = value_size or head_size
-    shapes = (16, head_size), (4, head_size), (4, value_size), (16, value_size)
+    shapes = (heads, head_size), (4, head_size), (4, value_size), (heads, value_size)
     return [array(8, length, *shape, dtype=dtype) for shape in shapes]
 
 
@@ -94,10 +95,10 @@ FEATURES = {
     "deterministic": {"deterministic_backward": True},
     "segments": {"traced": {"segment_ids": array(8, LENGTH, dtype=jnp.int32)}},
     "mask": {"traced": {"mask": array(8, 1, LENGTH, LENGTH, dtype=bool)}},
-    "bias": {"trained": {"bias": array(1, 16, LENGTH, LENGTH)}},
-    "alibi-sinks": {"traced": {"alibi_slopes": array(16)}, "trained": {"sinks": array(16)}},
+    "bias": {"trained": {"bias": array(1, 20, LENGTH, LENGTH)}},
+    "alibi-sinks": {"traced": {"alibi_slopes": array(20)}, "trained": {"sinks": array(20)}},
     "dropout": {"traced": {"dropout_rng": array(2, dtype=jnp.uint32)}, "dropout_rate": 0.1},
-    "score_mod": {"score_mod": lambda s, b, h, i, j: s - jnp.linspace(0.1, 1, 16)[h] * (i - j)},
+    "score_mod": {"score_mod": lambda s, b, h, i, j: s - jnp.linspace(0.1, 1, 20)[h] * (i - j)},
 }
 
 
@@ -121,6 +122,24 @@ def test_feature(name):
 )
 def test_format(arrays):
     assert_clean(compile_training(arrays, is_causal=True))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("arrays", "options"),
+    [
+        pytest.param(inputs(64, 128, heads=32), CAUSAL, id="two"),
+        pytest.param(inputs(1000, 128, heads=12), CAUSAL, id="three"),
+        pytest.param(inputs(1000, 128, heads=12), CAPPED, id="three-capped"),
+        pytest.param(inputs(1000, 64, heads=12), CAUSAL, id="three-64"),
+        pytest.param(inputs(1000, 64, heads=16), CAUSAL, id="four"),
+        pytest.param(inputs(1000, 64, dtype=jnp.float32, heads=16), CAUSAL, id="four-float32"),
+    ],
+)
+def test_packed_heads(arrays, options):
+    with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(absent_h100s(), ("gpu",)).abstract_mesh):
+        assert pallas_flash.explain(*arrays[:3], implementation="hopper", **options).config.block_q == 64
+    assert_clean(compile_training(arrays, **options))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ SIGNATURES = {
         "logits_soft_cap=None, alibi_slopes=None, sinks=None, score_mod=None, mask_mod=None, precision=None, "
         "batch_invariant=False, implementation=None)"
     ),
-    "checkpoint_policy": "(primitive, *types, **parameters)",
+    "checkpoint_policy": "(primitive, /, *types, **parameters)",
     "dot_product_attention": ATTENTION_SIGNATURE,
     "explain": "(query, key, value, bias=None, mask=None, **options)",
     "from_zigzag": "(x, num_devices, *, axis=1)",

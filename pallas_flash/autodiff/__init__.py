@@ -22,7 +22,7 @@ from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wa
 _SAVES_RESULTS = jax.checkpoint_policies.save_only_these_names(passes.OUTPUT_NAME, passes.STATISTICS_NAME)
 
 
-def checkpoint_policy(primitive: Any, *types: Any, **parameters: Any) -> Any:
+def checkpoint_policy(primitive: Any, /, *types: Any, **parameters: Any) -> Any:
     """A policy for `jax.checkpoint` under which attention's forward pass runs once.
 
         layer = jax.checkpoint(layer, policy=pallas_flash.checkpoint_policy)

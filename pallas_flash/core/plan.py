@@ -8,6 +8,9 @@ from jax import Array, lax
 from pallas_flash.core.masks import EMPTY, FULL, PARTIAL
 from pallas_flash.core.problem import Problem
 
+# The arguments of a call whose values, and not only their shapes, decide which blocks are skipped.
+DECIDED_BY = ("mask", "segment_ids", "query_offset", "query_seq_lengths", "key_value_seq_lengths")
+
 
 def survey(problem: Problem, block_q: int, block_kv: int) -> Array:
     """Each block's verdict under all masks: `[*batch or 1, N or 1, query blocks, key blocks]`.

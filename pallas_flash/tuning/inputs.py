@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from pallas_flash import attention
+from pallas_flash.core import plan
 from pallas_flash.core.problem import Problem
 
 _DRAWN = ("query", "key", "value")
 _LARGE = ("bias", "mask")  # As constants of a program, they would slow its compilation down.
-_DECIDE_THE_WORK = ("mask", "segment_ids", "query_offset", "query_seq_lengths", "key_value_seq_lengths")
 
 
 class Inputs:
@@ -68,7 +68,7 @@ def _check(name: str, value: Any) -> None:
     for x in jax.tree.leaves(value):
         if isinstance(x, jax.core.Tracer):
             raise TypeError(f"{name} must not be traced: call tune outside jit, grad and vmap. Got {x!r:.80}")
-        if name in _DECIDE_THE_WORK and isinstance(x, jax.ShapeDtypeStruct):
+        if name in plan.DECIDED_BY and isinstance(x, jax.ShapeDtypeStruct):
             raise ValueError(f"tune needs the values of {name}, which decide what is skipped, got {x}")
         sharding = getattr(x, "sharding", None)
         if sharding is not None and (share := sharding.shard_shape(x.shape)) != x.shape:

@@ -13,6 +13,9 @@ import numpy as np
 Timing = dict[str, float]
 Clock = Callable[[jax.stages.Compiled, Any, int], list[Timing]]
 
+# Compiler options under which matmuls go to cuBLAS.
+NO_AUTOTUNING: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 # CUPTI's wrapper holds the outputs of all its calls until the last is done.
 _MAX_HELD_BYTES = 8 * 2**30
 
@@ -33,8 +36,7 @@ def choose_clock() -> Clock:
 
 def compile_quickly(function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> jax.stages.Compiled:
     """Compiles without autotuning, which would cost seconds, and use a GPU that another process is timing."""
-    options: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    return jax.jit(function, **jit_options).lower(*arguments).compile(options)
+    return jax.jit(function, **jit_options).lower(*arguments).compile(NO_AUTOTUNING)
 
 
 def wall_times(function: jax.stages.Compiled, argument: Any, calls: int) -> list[Timing]:
