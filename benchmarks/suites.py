@@ -105,7 +105,9 @@ SUITES: dict[str, list[Case]] = {
         _deterministic(_grid_case(128, 4096, causal=True)),
         _deterministic(_grid_case(128, 16384, causal=False)),
         _deterministic(_grid_case(256, 4096, causal=True)),
+        _deterministic(_grid_case(256, 16384, causal=True)),
         _deterministic(_model("gqa")),
+        *map(_deterministic, _off_grid("four-heads", length=8192, heads=4)),
     ],
     "features": [
         _model("packed", "cudnn", "fa3", "flex", documents=_DOCUMENTS),

@@ -60,6 +60,8 @@ CAUSAL, CAPPED = {"is_causal": True}, {"is_causal": True, "logits_soft_cap": 30.
 TABLE_CASES = {
     "64-long": (inputs(8192, 64), CAUSAL),
     "64-short": (inputs(1000, 64, dtype=jnp.float16), {}),
+    "64-short-causal": (inputs(1000, 64), CAUSAL),
+    "64-tiny": (inputs(197, 64), {}),
     "64-capped": (inputs(2048, 64), CAPPED),
     "64-function": (inputs(2048, 64), {"mask_mod": lambda b, h, i, j: (i - j) % 512 < 256}),
     "128-long": (inputs(8192, 128), CAUSAL),

@@ -7,6 +7,7 @@ import pytest
 
 import pallas_flash
 from pallas_flash.backends.hopper import configs as hopper_configs
+from pallas_flash.backends.hopper import order
 from tests import harness
 from tests.backends import also_interpreted, everywhere, hardware_only, kernels_only, portable_only
 from tests.inputs import Case, int32, over, slopes
@@ -223,6 +224,19 @@ def test_scale(case, backend):
     ),
 )
 def test_deterministic_backward(case, backend):
+    harness.check(case, backend)
+
+
+@over(
+    Case("window", T=650, N=1, local_window_size=(300, 20), deterministic_backward=True, marks=kernels_only),
+    Case(
+        "float32-256", T=300, N=1, H=256, dtype=jnp.float32, deterministic_backward=True, marks=hardware_only
+    ),
+)
+def test_deterministic_backward_in_several_sums(case, backend, monkeypatch):
+    if backend.name != "hopper":
+        pytest.skip("has one sum for dQ")
+    monkeypatch.setattr(order, "count_sums", lambda problem, schedule: 3)
     harness.check(case, backend)
 
 

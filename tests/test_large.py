@@ -22,6 +22,9 @@ LENGTHS = Recipe(lambda case, rng: rng.integers(0, case.T, case.batch, np.int32)
     Case(
         "packed", B=6, T=520, N=16, K=4, segment_ids=documents(4), dropout_rate=0.1, dropout_rng=random_key()
     ),
+    Case(
+        "deterministic-packed", B=6, T=520, N=16, K=4, segment_ids=documents(4), deterministic_backward=True
+    ),
     Case("mask-bias", B=12, T=384, N=12, mask=blocky_mask("B1TS"), bias=normal("NTS"), wrt=["bias"]),
 )
 def test_features_over_many_more_tiles_than_multiprocessors(case, backend):
@@ -74,6 +77,7 @@ def check_first_and_last_group(case, backend):
     Case("deterministic", B=4, T=1500, N=16, K=8, H=128, is_causal=True, deterministic_backward=True),
     Case("deterministic-mirrored", B=8, T=1500, N=20, is_causal=True, deterministic_backward=True),
     Case("deterministic-256", B=4, T=1000, N=8, H=256, deterministic_backward=True),
+    Case("deterministic-few-heads", T=4096, N=2, H=128, deterministic_backward=True),
     Case("packed-heads", B=8, T=1000, N=24, K=8, H=128, is_causal=True),
 )
 def test_many_more_tiles_than_multiprocessors(case, backend):

@@ -40,11 +40,15 @@ class Band:
         return all(x is None for x in (self.left, self.right, self.query_lengths, self.key_lengths))
 
     @property
+    def has_edge(self) -> bool:
+        return self.left is not None or self.right is not None
+
+    @property
     def typical_keys(self) -> int:
         """Roughly how many keys a query sees, judging by what is known while tracing."""
         if self.left is not None and self.right is not None:
             return max(min(self.left + self.right + 1, self.num_keys), 0)
-        hidden = 0 if self.left is None and self.right is None else min(self.num_queries, self.num_keys) // 2
+        hidden = min(self.num_queries, self.num_keys) // 2 if self.has_edge else 0
         return self.num_keys - hidden
 
     def is_padding(self) -> Array | bool:

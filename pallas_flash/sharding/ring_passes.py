@@ -120,7 +120,7 @@ class _Device:
 
         band = dataclasses.replace(
             rules.band,
-            offset=None if rules.band.left is None and rules.band.right is None else moved(rules.band.offset),
+            offset=moved(rules.band.offset) if rules.band.has_edge else None,
             query_lengths=_less(rules.band.query_lengths, query_start),
             key_lengths=_less(rules.band.key_lengths, key_start),
             num_queries=self._lengths[0],

@@ -1,4 +1,7 @@
-"""The table of tile sizes for Hopper, and the limits that a user's own must keep to."""
+"""The table of tile sizes for Hopper, and the limits that a user's own must keep to.
+
+Its plain rows are the winners of `python -m pallas_flash tune` on an H100. docs/tuning.md has the shapes.
+"""
 
 import functools
 import math
@@ -7,8 +10,8 @@ from typing import Any, NamedTuple
 
 from jax.experimental import pallas as pl
 
-from pallas_flash.backends.hopper.backward import WARPGROUPS
-from pallas_flash.backends.hopper.backward import scratch as backward_scratch
+from pallas_flash.backends.hopper.backward_step import WARPGROUPS
+from pallas_flash.backends.hopper.backward_step import scratch as backward_scratch
 from pallas_flash.backends.hopper.forward import scratch as forward_scratch
 from pallas_flash.backends.hopper.fp8_forward import scratch as fp8_scratch
 from pallas_flash.backends.hopper.tiles import BackwardTiles, ForwardTiles
@@ -33,17 +36,19 @@ class Row[Tiles](NamedTuple):
     tiles: Tiles
     kinds: Collection[Kind] = tuple(Kind)
     length: int = 0  # A query sees at least this many keys, on average.
+    banded: bool = False  # Only for calls that are causal or have a window.
 
 
 PLAIN, LIGHT = [Kind.PLAIN], [Kind.PLAIN, Kind.ARITHMETIC]
 
 # More warpgroups hide more of the softmax, but leave each fewer registers and waste more on the diagonal.
 FORWARD = [
-    Row(64, ForwardTiles(192, 128, stages=3), PLAIN, length=4096),
+    Row(64, ForwardTiles(256, 96, stages=3, overlap=False), PLAIN, length=1024),
+    Row(64, ForwardTiles(256, 64, stages=3, overlap=False), PLAIN, banded=True),
     Row(64, ForwardTiles(256, 96, stages=3, overlap=False), PLAIN),
     Row(64, ForwardTiles(192, 96, stages=3), LIGHT),
     Row(64, ForwardTiles(128, 128, stages=3)),
-    Row(128, ForwardTiles(192, 128, overlap=False), PLAIN, length=2048),
+    Row(128, ForwardTiles(192, 128, overlap=False), PLAIN, length=1280),
     Row(128, ForwardTiles(192, 80, stages=3), [Kind.ARITHMETIC], length=1024),
     Row(128, ForwardTiles(128, 128)),
     Row(192, ForwardTiles(128, 80)),
@@ -58,9 +63,10 @@ FP8_FORWARD = [
 ]
 BACKWARD = [
     Row(64, BackwardTiles(128, 128), PLAIN, length=2048),
-    Row(64, BackwardTiles(128, 128, key_stages=2, staged=False), PLAIN),
+    Row(64, BackwardTiles(128, 128, key_stages=2, staged=False), PLAIN, length=256),
+    Row(64, BackwardTiles(64, 128, key_stages=2, staged=False), PLAIN),
     Row(64, BackwardTiles(96, 128, key_stages=2)),
-    Row(128, BackwardTiles(80, 128), PLAIN, length=4096),
+    Row(128, BackwardTiles(80, 128), PLAIN, length=2560),
     Row(128, BackwardTiles(64, 128)),
     Row(256, BackwardTiles(64, 64, staged=False)),
 ]
@@ -73,8 +79,9 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     config = options.config
     fitting = Fitting("hopper", SHARED_MEMORY, problem, config)
     table = FORWARD if problem.rules.quantization is None else FP8_FORWARD
-    forward = next(_forward_choices(table, fitting, _multiprocessors(options.target)))
-    backward = next(row.tiles for row in _matches(BACKWARD, fitting) if _is_long_enough(row, fitting))
+    multiprocessors = _multiprocessors(options.target)
+    forward = next(_forward_choices(table, fitting, multiprocessors))
+    backward = next(_backward_choices(fitting, multiprocessors))
     if backward.shares_keys and sum(fitting.sizes) <= LOPSIDED_SIZES:
         backward = LOPSIDED_BACKWARD
     wished = config.block_q, config.block_kv, config.num_stages
@@ -92,8 +99,10 @@ def _multiprocessors(target: Target) -> int:
 
 
 def _matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Row[Tiles]]:
-    kind, size = fitting.problem.rules.kind, max(fitting.sizes)
-    return (row for row in table if size <= row.head_size and kind in row.kinds)
+    rules, size = fitting.problem.rules, max(fitting.sizes)
+    for row in table:
+        if size <= row.head_size and rules.kind in row.kinds and (rules.band.has_edge or not row.banded):
+            yield row
 
 
 def _is_long_enough(row: Row[Any], fitting: Fitting) -> bool:
@@ -110,6 +119,17 @@ def _forward_choices(
             yield row.tiles
 
 
+def _backward_choices(fitting: Fitting, multiprocessors: int) -> Iterator[BackwardTiles]:
+    """With few tiles the longest sets the time, and then steps should line up with the diagonal."""
+    problem = fitting.problem
+    for row in _matches(BACKWARD, fitting):
+        tiles = math.prod(problem.score_shape[:-2]) * pl.cdiv(problem.num_keys, row.tiles.block_kv)
+        lines_up = row.tiles.block_kv % row.tiles.block_q == 0 or not problem.rules.band.has_edge
+        is_last_resort = row.length == 0
+        if is_last_resort or (_is_long_enough(row, fitting) and (lines_up or tiles >= 4 * multiprocessors)):
+            yield row.tiles
+
+
 def _gains_from_packing(tiles: ForwardTiles, problem: Problem, multiprocessors: int) -> bool:
     """Whether the warpgroups should take the same 64 queries of several heads that share their keys.
 
@@ -122,7 +142,7 @@ def _gains_from_packing(tiles: ForwardTiles, problem: Problem, multiprocessors: 
     is_fuller = 9 * round_up(length, TILE_ROWS) <= 8 * round_up(length, tiles.block_q)
     if count == 2:
         return is_fuller and 2 * jobs > multiprocessors
-    return (is_fuller or not rules.band.is_open) and jobs >= 2 * multiprocessors
+    return (is_fuller or rules.band.has_edge) and jobs >= 2 * multiprocessors
 
 
 def _is_worth(block_q: int, fitting: Fitting, multiprocessors: int) -> bool:

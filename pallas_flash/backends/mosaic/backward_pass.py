@@ -65,12 +65,17 @@ def count_terms(problem: Problem) -> int:
 
 
 def schedule_for(
-    problem: Problem, block_kv: int, target: Target, cache_bytes: int, deterministic: bool
+    problem: Problem,
+    block_kv: int,
+    target: Target,
+    cache_bytes: int,
+    deterministic: bool,
+    single_heads: bool = False,
 ) -> Schedule:
     """If it takes that to fill the GPU, a group of heads is split into parts with their own dK and dV."""
     num_tiles, group = pl.cdiv(problem.num_keys, block_kv), problem.group_size
     heads = len(flat_batch(problem.key)) * problem.num_key_heads
-    divisors = (n for n in range(1, group) if group % n == 0)
+    divisors = (n for n in range(1, group) if group % n == 0 and not single_heads)
     heads *= next((n for n in divisors if n * heads * num_tiles >= 2 * target.multiprocessors), group)
     is_even = problem.rules.band.is_open and not problem.rules.masks
     head_bytes = problem.num_queries * (6 * problem.query.shape[-1] + 2 * problem.value.shape[-1])
@@ -89,7 +94,7 @@ def run(
     warpgroups: int,
     deterministic: bool,
 ) -> tuple[Array, Array, Array]:
-    """`start` launches the kernel. Returns the workspace, dK and dV."""
+    """`start` launches the kernel, in which `warpgroups` count turns. Returns the workspace, dK and dV."""
     problem, units = given.problem, given.units
     query, key, value, d_output = map(flat_batch, (problem.query, problem.key, problem.value, given.d_output))
     terms, dtype = _stack_terms(given.terms, tiles.block_q), query.dtype if units is None else jnp.float32

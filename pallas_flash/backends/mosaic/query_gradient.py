@@ -1,5 +1,6 @@
 """The workspace in which dQ is summed over all blocks of keys, and the kernel that turns it into dQ."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def pieces(head_size: int, block_q: int, splits: int) -> list[Piece]:
 
 
 class Workspace(NamedTuple):
-    """`[sequences × heads, blocks, pieces, 64, queries of a piece]`, each piece in its backend's order."""
+    """`[sequences × heads × sums, blocks, pieces, 64, queries of a piece]`, in a backend's own order."""
 
     given: Given
     block_q: int
@@ -46,10 +47,11 @@ class Workspace(NamedTuple):
     load: Callable[[Ref], Array]  # Reads a piece as a tile.
     write: Callable[[Array, Matrix], None]  # Puts a tile into shared memory.
     send: Callable[[Matrix, Tokens], None]  # Copies from there, once every warp has written.
+    sums: int = 1  # Into how many parts each head's sum is divided.
 
     def zeros(self) -> Array:
         batch, length, heads, _ = flat_batch(self.given.problem.query).shape
-        blocks = batch * heads, pl.cdiv(length, self.block_q)
+        blocks = batch * heads * self.sums, pl.cdiv(length, self.block_q)
         return jnp.zeros((*blocks, len(self.pieces), PANEL, self.pieces[0].num_queries), jnp.float32)
 
     def finish(self, total: Array) -> Array:
@@ -61,7 +63,7 @@ class Workspace(NamedTuple):
             jax.ShapeDtypeStruct(query.shape, query.dtype if units is None else jnp.float32),
             Buffer.declare(1, self.block_q, query.shape[-1], query.dtype),
             name="flash_query_gradient",
-            blocks=total.shape[0] * total.shape[1],
+            blocks=total.shape[0] // self.sums * total.shape[1],
             warpgroups=1,
         )
 
@@ -70,7 +72,7 @@ class Workspace(NamedTuple):
         row, block = divide(block_index(), total.shape[1])
         batch, head = divide(row, result.shape[2])
         target = Tokens(result, batch, block * self.block_q, head)
-        tiles = [self.load(total.at[row, block, piece.number]) * scale for piece in self.pieces]
+        tiles = [self._sum(total, row, block, piece) * scale for piece in self.pieces]
         for piece, tile in zip(self.pieces, tiles, strict=True):
             if units is None:
                 self.write(tile, piece.of(buffer[0]).T)
@@ -80,3 +82,7 @@ class Workspace(NamedTuple):
                 direct.store_tokens(tile, tokens, piece.column, transposed=True)
         if units is None:
             self.send(buffer[0], target)
+
+    def _sum(self, total: Ref, row: Array, block: Array, piece: Piece) -> Array:
+        parts = (self.load(total.at[row * self.sums + n, block, piece.number]) for n in range(self.sums))
+        return functools.reduce(jnp.add, parts)

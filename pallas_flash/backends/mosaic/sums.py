@@ -80,9 +80,9 @@ def end_turn(turn: Ref) -> None:
 
 
 @with_twin(nothing)
-def wait_for_additions() -> None:
-    """Waits until the calling warp's asynchronous additions have landed."""
-    ptx("cp.async.bulk.wait_group 0; bar.warp.sync 0xffffffff;")
+def wait_for_additions(later: int) -> None:
+    """Waits until the calling warp's additions have landed, while the `later` stores after them run on."""
+    ptx(f"cp.async.bulk.wait_group {later}; bar.warp.sync 0xffffffff;")
 
 
 @with_twin(lambda turn: turn[...])
