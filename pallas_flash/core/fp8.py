@@ -19,8 +19,8 @@ class FP8:
     """Runs both matmuls of the forward pass in e4m3. The result is no longer exact.
 
     Attributes:
-        block_scales: Whether every 128 tokens of a head have a scale of their own, rather than one for the
-            whole sequence. On by default.
+        block_scales: Whether every 128 keys or values of a head, and every 64 queries, have a scale of their
+            own, rather than one for the whole sequence. On by default.
         rotate: Whether queries and keys are multiplied by a Hadamard matrix with random signs before they are
             rounded, which spreads outliers over the head. On by default.
         scales: For inputs that are `float8_e4m3fn` already, and so are neither scaled nor rotated: the

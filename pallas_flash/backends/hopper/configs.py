@@ -1,6 +1,6 @@
 """The table of tile sizes for Hopper, and the limits that a user's own must keep to.
 
-Its plain rows are the winners of `python -m pallas_flash tune` on an H100. docs/tuning.md has the shapes.
+Its plain rows are the winners of `python -m pallas_flash tune` on an H100, for the benchmark's shapes.
 """
 
 import functools
