@@ -133,7 +133,7 @@ def test_format(arrays):
         pytest.param(inputs(64, 128, heads=32), CAUSAL, id="two"),
         pytest.param(inputs(1000, 128, heads=12), CAUSAL, id="three"),
         pytest.param(inputs(1000, 128, heads=12), CAPPED, id="three-capped"),
-        pytest.param(inputs(1000, 64, heads=12), CAUSAL, id="three-64"),
+        pytest.param(inputs(1000, 64, heads=12), CAPPED, id="three-64-capped"),
         pytest.param(inputs(1000, 64, heads=16), CAUSAL, id="four"),
         pytest.param(inputs(1000, 64, dtype=jnp.float32, heads=16), CAUSAL, id="four-float32"),
     ],
