@@ -155,6 +155,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
     def attend(self, job: Job, done: Array, turns: Turns) -> Array:
         shared, overlap, softmax = self.shared, self.tiles.overlap, self.softmax
         keys, values = shared.key_ring, shared.value_ring
+        early = not overlap and self.table is None  # Pages arrive too slowly to be waited for early.
         work, query = self.take_queries(self.plan(job, self.share(self.warpgroup)[0]))
 
         def start_scores(step: Index, slot: Index) -> Callable[[int], tuple[Scores, RegisterTile]]:
@@ -170,7 +171,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             return finish
 
         def start_mixing(item: Array, weights: Array, output: Any) -> Callable[[], Any]:
-            slot = values.wait(item) if overlap else values.ready.slot(item)
+            slot = values.ready.slot(item) if early else values.wait(item)
             return self.mix(weights, output, shared.values[slot])
 
         def visit(step: Array, state: tuple[Running, Array, Any]) -> tuple[Running, Array, Any]:
@@ -180,13 +181,18 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
                 finish_scores = start_scores(step, keys.wait(item))  # S = Q Kᵀ, for this block
                 finish_mixing = start_mixing(item - 1, weights, output)  # O += P V, for the block before
                 turns.hand_on()
-            else:  # One matmul after the other. Each one's block is waited for while the one before runs.
+            elif early:  # One matmul after the other, each one's block waited for while the one before runs.
                 finish_mixing, slot = start_mixing(item - 1, weights, output), keys.wait(item)
                 output = finish_mixing()
                 finish_scores = start_scores(step, slot)
                 turns.hand_on()
                 values.release(item - 1)
                 values.wait(item)
+            else:
+                output = start_mixing(item - 1, weights, output)()
+                values.release(item - 1)
+                finish_scores = start_scores(step, keys.wait(item))
+                turns.hand_on()
             scores, tile = finish_scores(int(overlap))
             running, weights, shrink = softmax.update(running, scores)
             weights = keep_wide(work.rules.drop(weights, tile))
@@ -203,7 +209,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
         scores, tile = finish_scores(0)
         running, weights = softmax.first(scores)
         state = running, self.narrow(work.rules.drop(weights, tile)), self.no_output()
-        if not overlap:
+        if early:
             values.wait(done + first)
         running, weights, output = lax.fori_loop(first + 1, last + 1, visit, state)
 
