@@ -43,6 +43,7 @@ ON_HARDWARE = [
     Step("fp8-float16", LONG, H=48, page_size=16, dtype=jnp.float16, cache_dtype=FP8),
     Step("long-invariant", (20_000, 5), options={"batch_invariant": True}),
     Step("prefill-large-pages", (300, 0), (100, 290), T=290, H=256, page_size=256),
+    Step("prefill-packed-heads", (150, 0) * 4, (300, 131) * 4, T=300, N=24, K=8, H=128, page_size=16),
 ]
 
 
