@@ -260,17 +260,17 @@ def test_a_shape_spells_a_call():
 def test_tune_stores_the_fastest_right_candidate_for_later_calls(monkeypatch, capsys):
     def forward(problem, options, real=xla.forward):
         result = real(problem, options)
-        return result._replace(output=result.output * (1.1 if options.config.block_q == 160 else 1))
+        return result._replace(output=result.output * (1.1 if options.config.block_q == 40 else 1))
 
     monkeypatch.setattr(xla, "forward", forward)
-    monkeypatch.setitem(candidates.PORTABLE_FORWARD, np.inf, [(40, 40), (160, 160)])
+    monkeypatch.setitem(candidates.PORTABLE_FORWARD, np.inf, [(20, 20), (40, 40)])
     monkeypatch.setattr(Bench, "time", lambda _, config, calls: 1 / (config.block_q or 1))
-    with pytest.warns(UserWarning, match="left out block_q=160 .* the output is off by 0.1"):
+    with pytest.warns(UserWarning, match="left out block_q=40 .* the output is off by 0.1"):
         winners = tune(*SMALL, implementation="xla", passes=("forward",))
-    assert winners == Config(block_q=40, block_kv=40)
-    assert re.search(r"^\* +0.025 .* block_q=40 block_kv=40$", capsys.readouterr().out, re.MULTILINE)
+    assert winners == Config(block_q=20, block_kv=20)
+    assert re.search(r"^\* +0.050 .* block_q=20 block_kv=20$", capsys.readouterr().out, re.MULTILINE)
     explanation = explain(*SMALL, implementation="xla")
-    assert (explanation.config.block_q, explanation.tuned) == (40, ("forward",))
+    assert (explanation.config.block_q, explanation.tuned) == (20, ("forward",))
 
 
 @pytest.mark.slow
