@@ -29,8 +29,7 @@ def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def inputs(length, head_size, value_size=None, dtype=jnp.bfloat16, heads=20):
-    """Groups of five heads cannot be packed into a tile."""
+def inputs(length, head_size, value_size=None, dtype=jnp.bfloat16, heads=16):
     value_size = value_size or head_size
     shapes = (heads, head_size), (4, head_size), (4, value_size), (heads, value_size)
     return [array(8, length, *shape, dtype=dtype) for shape in shapes]
@@ -57,11 +56,12 @@ def assert_clean(report, kernels=("forward", "backward", "query_gradient")):
 
 
 CAUSAL, CAPPED = {"is_causal": True}, {"is_causal": True, "logits_soft_cap": 30.0}
+# Groups of five heads are not packed into a tile.
 TABLE_CASES = {
-    "64-long": (inputs(8192, 64), CAUSAL),
+    "64-long": (inputs(8192, 64, heads=20), CAUSAL),
     "64-short": (inputs(1000, 64, dtype=jnp.float16), {}),
-    "64-short-causal": (inputs(1000, 64), CAUSAL),
-    "64-tiny": (inputs(197, 64), {}),
+    "64-short-causal": (inputs(1000, 64, heads=20), CAUSAL),
+    "64-tiny": (inputs(197, 64, heads=20), {}),
     "64-capped": (inputs(2048, 64), CAPPED),
     "64-function": (inputs(2048, 64), {"mask_mod": lambda b, h, i, j: (i - j) % 512 < 256}),
     "128-long": (inputs(8192, 128), CAUSAL),
@@ -97,10 +97,10 @@ FEATURES = {
     "deterministic": {"deterministic_backward": True},
     "segments": {"traced": {"segment_ids": array(8, LENGTH, dtype=jnp.int32)}},
     "mask": {"traced": {"mask": array(8, 1, LENGTH, LENGTH, dtype=bool)}},
-    "bias": {"trained": {"bias": array(1, 20, LENGTH, LENGTH)}},
-    "alibi-sinks": {"traced": {"alibi_slopes": array(20)}, "trained": {"sinks": array(20)}},
+    "bias": {"trained": {"bias": array(1, 16, LENGTH, LENGTH)}},
+    "alibi-sinks": {"traced": {"alibi_slopes": array(16)}, "trained": {"sinks": array(16)}},
     "dropout": {"traced": {"dropout_rng": array(2, dtype=jnp.uint32)}, "dropout_rate": 0.1},
-    "score_mod": {"score_mod": lambda s, b, h, i, j: s - jnp.linspace(0.1, 1, 20)[h] * (i - j)},
+    "score_mod": {"score_mod": lambda s, b, h, i, j: s - jnp.linspace(0.1, 1, 16)[h] * (i - j)},
 }
 
 
@@ -114,7 +114,7 @@ def test_feature(name):
 @pytest.mark.parametrize(
     "arrays",
     [
-        pytest.param(inputs(2048, 64, dtype=jnp.float32), id="float32", marks=slow),
+        pytest.param(inputs(2048, 64, dtype=jnp.float32, heads=20), id="float32", marks=slow),
         pytest.param(inputs(LENGTH, 128, dtype=jnp.float32), id="float32-128", marks=slow),
         pytest.param(inputs(LENGTH, 72), id="72", marks=slow),
         pytest.param(inputs(LENGTH, 192), id="192", marks=slow),
