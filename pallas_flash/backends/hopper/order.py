@@ -21,7 +21,7 @@ from pallas_flash.core.problem import Problem
 # The distance between two tiles, in queries times head size. A longer one would overflow the L2 cache.
 _LEAD = 128 * 128
 _MANY_WAVES = 12  # With so many, it costs little if the longest tiles come last.
-_SHORT = 4096  # Queries. Over more, mirrored tiles drift apart and miss the L2 cache.
+_SHORT = 4096  # Queries. Mirroring has been measured to gain up to this length.
 _TURN = 80  # Handing a turn on takes as long as a tile takes for this many queries.
 _SUM = 150  # Zeroing and reading a sum of dQ takes as long as this many keys.
 _LEAST_GAIN = 0.03  # In time, for which another sum is worth its memory.
