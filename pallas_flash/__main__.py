@@ -1,10 +1,9 @@
 """The command line: `python -m pallas_flash <command>`."""
 
 import argparse
-import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pallas_flash import check, dispatch
@@ -38,7 +37,7 @@ def _add_tune(commands: Any) -> None:
     tuning = commands.add_parser("tune", help=summary, description=summary, allow_abbrev=False)
     tuning.add_argument(
         "shapes",
-        type=_shape,
+        type=_argument(shapes.parse),
         nargs="+",
         metavar="SHAPE",
         help=f"such as length=4096,heads=16,head_dim=128,causal=true. Fields: {', '.join(shapes.READERS)}",
@@ -51,7 +50,7 @@ def _add_tune(commands: Any) -> None:
     )
     tuning.add_argument(
         "--jobs",
-        type=_count,
+        type=_argument(shapes.read_count),
         default=min(command.JOBS, os.cpu_count() or 1),
         help="how many processes compile at once (default: %(default)s)",
     )
@@ -72,27 +71,19 @@ def _tune(options: argparse.Namespace) -> bool:
     return command.run(tasks, options.jobs, options.timeout)
 
 
-def _shape(text: str) -> shapes.Shape:
-    try:
-        return shapes.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _argument[T](read: Callable[[str], T]) -> Callable[[str], T]:
+    """Lets the reader's own message through, which argparse would replace."""
+
+    def checked(text: str) -> T:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text!r}")
-    return seconds
+_seconds = _argument(lambda text: shapes.read_number(text, "number of seconds"))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_flash.autodiff.passes import Backward, Forward, Route
+from pallas_flash.backends.xla.blocks import wide
 from pallas_flash.core.config import Config, Options, Target
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result
 
@@ -79,4 +80,4 @@ def _error(actual: Array, truth: Array) -> tuple[Array, Array]:
 
 
 def _widen(x: Array) -> Array:
-    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    return x.astype(wide(x.dtype))

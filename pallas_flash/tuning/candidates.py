@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from pallas_flash import dispatch
 from pallas_flash.backends.mosaic.fused import FusedBackend
+from pallas_flash.backends.mosaic.shared import round_up
+from pallas_flash.backends.xla.configs import even_block
 from pallas_flash.core.config import Config, Options
 from pallas_flash.core.problem import Problem
 from pallas_flash.tuning import keys
@@ -132,7 +134,7 @@ def _config(pass_name: str, sizes: tuple[int, ...]) -> Config:
 def _evened(sizes: tuple[int, ...], problem: Problem, steps: tuple[int, int]) -> tuple[int, ...]:
     """The smallest blocks, in multiples of `steps`, of which no more are needed. Larger ones are waste."""
     each = zip(sizes, (problem.num_queries, problem.num_keys), steps, strict=False)
-    blocks = (math.ceil(length / math.ceil(length / size) / step) * step for size, length, step in each)
+    blocks = (round_up(even_block(length, size), step) for size, length, step in each)
     return (*blocks, *sizes[2:])
 
 

@@ -58,7 +58,10 @@ def parse(text: str) -> Shape:
             raise ValueError(f"expected name=value with a name among {', '.join(READERS)}, got {item!r}")
         if name in fields:
             raise ValueError(f"{name} must be given once, got it twice in {text!r}")
-        fields[name] = READERS[name](name, value)
+        try:
+            fields[name] = READERS[name](value)
+        except ValueError as error:
+            raise ValueError(f"{name} {error}") from None
     if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"a shape needs {', '.join(_REQUIRED)}, and {text!r} lacks {', '.join(missing)}")
     shape = Shape(text=text, **fields)
@@ -69,40 +72,42 @@ def parse(text: str) -> Shape:
     return shape
 
 
-def _size(name: str, text: str) -> int:
+def read_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"{name} must be a positive integer, got {text!r}")
+        raise ValueError(f"must be a positive integer, got {text!r}")
     return int(text)
 
 
-def _number(name: str, text: str) -> float:
+def read_number(text: str, kind: str = "number") -> float:
     try:
         number = float(text)
     except ValueError:
         number = math.nan
     if not 0 < number < math.inf:
-        raise ValueError(f"{name} must be a positive number, got {text!r}")
+        raise ValueError(f"must be a positive {kind}, got {text!r}")
     return number
 
 
-def _switch(name: str, text: str) -> bool:
+def _switch(text: str) -> bool:
     if text.lower() not in ("true", "false"):
-        raise ValueError(f"{name} must be true or false, got {text!r}")
+        raise ValueError(f"must be true or false, got {text!r}")
     return text.lower() == "true"
 
 
-def _dtype(name: str, text: str) -> str:
+def _dtype(text: str) -> str:
     if text not in DTYPES:
-        raise ValueError(f"{name} must be one of {', '.join(DTYPES)}, got {text!r}")
+        raise ValueError(f"must be one of {', '.join(DTYPES)}, got {text!r}")
     return text
 
 
-READERS: dict[str, Callable[[str, str], Any]] = {
-    **dict.fromkeys(("batch", "length", "kv_length", "heads", "kv_heads", "head_dim", "value_dim"), _size),
+READERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(
+        ("batch", "length", "kv_length", "heads", "kv_heads", "head_dim", "value_dim"), read_count
+    ),
     "dtype": _dtype,
     "causal": _switch,
-    "window": _size,
-    "soft_cap": _number,
+    "window": read_count,
+    "soft_cap": read_number,
     "quantized": _switch,
     "deterministic": _switch,
 }

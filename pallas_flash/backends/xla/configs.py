@@ -17,13 +17,13 @@ def refusal(problem: Problem, options: Options, wanted: Wanted) -> None:
 def configure(problem: Problem, options: Options) -> Config:
     """There are no stages here, so `num_stages` comes back as None."""
     block = CPU_BLOCK if options.target.platform == "cpu" else ACCELERATOR_BLOCK
-    block_q, block_kv = _even_block(problem.num_queries, block), _even_block(problem.num_keys, block)
+    block_q, block_kv = even_block(problem.num_queries, block), even_block(problem.num_keys, block)
     defaults = Config(
         block_q=block_q, block_kv=block_kv, backward_block_q=block_q, backward_block_kv=block_kv
     )
     return dataclasses.replace(completed(options.config, defaults), num_stages=None)
 
 
-def _even_block(length: int, largest: int) -> int:
+def even_block(length: int, largest: int) -> int:
     """The smallest block that needs no more steps than `largest` does."""
     return math.ceil(length / math.ceil(length / largest))
