@@ -111,10 +111,12 @@ def _natural_job(schedule: Schedule, number: jax.Array, ticket: jax.Array) -> Jo
 
 @contextlib.contextmanager
 def _always_rescaling() -> Iterator[None]:
-    """`normalise` multiplies every row, without asking whether any factor differs from 1."""
+    def shrink(kernel: forward.Kernel, output: jax.Array, factors: jax.Array, _: None) -> jax.Array:
+        return kernel.normalise(output, factors)  # It does not ask whether any factor differs from 1.
+
     with (
         mock.patch.object(forward, "LAZY_SLACK", 0.0),
-        mock.patch.object(forward.Kernel, "shrink", forward.Kernel.normalise),
+        mock.patch.object(forward.Kernel, "shrink", shrink),
     ):
         yield
 

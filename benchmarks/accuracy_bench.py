@@ -31,7 +31,8 @@ class Bench(jax_bench.Bench):
             "plain float16": (_by_head(_dense), None),
             "pallas_flash, float16": (ours(), d_output),
             "plain FP8, a scale for each tensor": (_per_tensor_fp8, None),
-            "pallas_flash, FP8()": (ours(quantization=FP8()), d_output),
+            "pallas_flash, FP8()": (ours(quantization=FP8()), None),
+            "  in training": (ours(quantization=FP8()), d_output),
             "  without block scales": (ours(quantization=FP8(block_scales=False)), None),
             "  without rotation": (ours(quantization=FP8(rotate=False)), None),
         }

@@ -110,7 +110,6 @@ class Call:
     problem: Problem
     method: autodiff.Method
     split: Split | None  # How it divides over the Explicit axes of its mesh, if there are any.
-    return_residual: bool
 
     @property
     def is_empty(self) -> bool:
@@ -145,13 +144,14 @@ def prepare(
     problem = _without_empty_heads(make_problem(query, key, value, arguments, private.unchecked_variance))
     deterministic = checks.as_flag("deterministic_backward", deterministic_backward)
     options = Options(dispatch.find_target(problem.query), config or Config(), deterministic)
-    method = autodiff.Method(implementation, options, checks.as_flag("forward_mode", forward_mode))
+    forward_mode = checks.as_flag("forward_mode", forward_mode)
+    return_residual = checks.as_flag("return_residual", return_residual)
+    method = autodiff.Method(implementation, options, forward_mode, returns_residual=return_residual)
     if implementation == "cudnn":
         reason = "it has no forward_mode" if forward_mode else cudnn.refusal(problem, arguments, options)
         if reason:
             raise ValueError(f"implementation='cudnn' cannot run this call: {reason}.")
-    split = explicit.find_split(problem, arguments)
-    return Call(arguments, problem, method, split, checks.as_flag("return_residual", return_residual))
+    return Call(arguments, problem, method, explicit.find_split(problem, arguments))
 
 
 def run(call: Call, query: Any, value: Any) -> Any:
@@ -159,7 +159,7 @@ def run(call: Call, query: Any, value: Any) -> Any:
     output, residual = _attend(call)
     rows, value_size = np.shape(query)[:-1], np.shape(value)[-1]
     output = output[..., :value_size].reshape(*rows, value_size)
-    if not call.return_residual:
+    if not call.method.returns_residual:
         return output
     assert residual is not None
     return output, residual.astype(jnp.float32).reshape(rows)
@@ -170,7 +170,7 @@ def _attend(call: Call) -> tuple[Array, Array | None]:
     if call.is_empty:
         return _attend_to_nothing(problem)
     if call.method.implementation == "cudnn":
-        return cudnn.attend(problem, call.arguments, call.return_residual)
+        return cudnn.attend(problem, call.arguments, call.method.returns_residual)
     if call.split is None:
         output, log_sum_exp = autodiff.attend(problem, call.method)
     else:

@@ -71,6 +71,13 @@ def run(attend, arguments, cotangents, wrt, repeats=1, optimize=False):
     return runs
 
 
+def run_forward(attend, arguments, repeats=1):
+    """The output of a call that is not differentiated, for each repeat."""
+    traced, constants = _split(arguments)
+    step = jax.jit(lambda traced: attend(**traced, **constants))
+    return [jax.device_get(step(traced)) for _ in range(repeats)]
+
+
 class Expectation:
     """The reference's results for one call, exact and in the arithmetic of plain attention."""
 

@@ -148,6 +148,8 @@ def test_packed_heads(arrays, options):
     ("length", "head_size", "options"),
     [
         (8192, 128, CAUSAL),
+        pytest.param(8192, 128, CAUSAL | {"return_residual": True}, marks=slow),
+        pytest.param(8192, 128, {"local_window_size": (4000, 0)}, marks=slow),
         pytest.param(8192, 256, {}, marks=slow),
         pytest.param(8192, 64, CAUSAL, marks=slow),
         pytest.param(1000, 64, {}, marks=slow),

@@ -13,6 +13,7 @@ from tests.backends import Place, also_interpreted, everywhere, portable_only
 from tests.inputs import Case, blocky_mask, documents, int32, normal, over, random_key, slopes
 
 E4M3 = jnp.float8_e4m3fn
+ONES = (1.0, 1.0, 1.0)
 slow = pytest.mark.slow
 
 
@@ -81,9 +82,23 @@ LENGTHS = {"query_seq_lengths": int32(150, 0), "key_value_seq_lengths": int32(13
     fp8_case(
         "128-causal", T=400, N=1, H=128, is_causal=True, config=Config(block_q=192), marks=also_interpreted
     ),
+    fp8_case("window", T=700, N=1, local_window_size=(450, 0), marks=[also_interpreted, slow]),
+    fp8_case(
+        "tall-lengths",
+        B=2,
+        T=600,
+        S=900,
+        N=1,
+        is_causal=True,
+        query_offset=int32(300, 170),
+        query_seq_lengths=int32(600, 420),
+        config=Config(block_q=192),
+        marks=[also_interpreted, slow],
+    ),
     fp8_case("256-float16", T=130, S=260, N=1, H=256, dtype=jnp.float16, marks=[also_interpreted, slow]),
     fp8_case("lengths", B=2, T=200, S=300, N=1, **LENGTHS, marks=also_interpreted),
     fp8_case("192-72", T=129, N=1, H=192, Hv=72, marks=[also_interpreted, slow]),
+    fp8_case("64-192", T=129, S=400, N=1, Hv=192, marks=[also_interpreted, slow]),
     fp8_case("19-float32", T=1, S=300, H=19, dtype=jnp.float32, marks=slow),
     fp8_case("unrotated", FP8(rotate=False), T=200, N=1, H=128, marks=[also_interpreted, slow]),
     fp8_case("one-scale", FP8(block_scales=False), T=200, N=1, marks=[also_interpreted, slow]),
@@ -119,13 +134,20 @@ def test_it_is_attention_on_the_rounded_inputs(case, attend, backend):
         arguments[name] = (np.round(arguments[name].astype(np.float32) * 256) / 256).astype(case.dtype)
     expected, spread = expected_results(case, arguments, cotangents)
     arguments, cotangents = harness.poison(arguments, cotangents, harness.padding_of(case, arguments))
+
+    def check(output):
+        assert output.dtype == case.dtype
+        # Rounding changes a weight by at most a sixteenth, and by some 2.7% in the root mean square.
+        assert (abs(output - expected["output"]) <= (1 / 16 + 1 / 128) * spread).all()
+        assert distance(output, expected["output"]) < 0.03
+
+    for output in harness.run_forward(attend, arguments, backend.repeats):
+        check(output)
     for results in harness.run(
         attend, arguments | {"return_residual": True}, cotangents, case.wrt, backend.repeats
     ):
-        assert results["output"].dtype == results["d_key"].dtype == case.dtype
-        # Rounding changes a weight by at most a sixteenth, and by some 2.7% in the root mean square.
-        assert (abs(results["output"] - expected["output"]) <= (1 / 16 + 1 / 128) * spread).all()
-        assert distance(results["output"], expected["output"]) < 0.03
+        check(results["output"])
+        assert results["d_key"].dtype == case.dtype
         np.testing.assert_allclose(results["residual"], expected["residual"], atol=5e-3)
         for name in case.wrt:
             assert distance(results[f"d_{name}"], expected[f"d_{name}"]) < 0.015, name
@@ -182,9 +204,29 @@ def test_fp8_inputs_are_taken_as_they_are(attend, head_size):
     np.testing.assert_allclose(log_sum_exp, residual, atol=5e-3)
 
 
-def test_a_long_sum_loses_nothing(attend):
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_long_sum_loses_nothing(attend, residual):
     query, value = jnp.zeros((1, 128, 1, 64), jnp.bfloat16), jnp.ones((1, 131_072, 1, 64), jnp.bfloat16)
-    np.testing.assert_array_equal(attend(query, value, value, quantization=FP8()), 1)
+    value = value.at[:, ::2].set(0.5)  # With all ones, a sum that loses as much as its divisor would pass.
+    results = attend(query, value, value, quantization=FP8(), return_residual=residual)
+    np.testing.assert_array_equal(results[0] if residual else results, 0.75)
+
+
+@also_interpreted
+def test_without_a_residual_the_rounded_weights_sum_to_one(attend):
+    query, key = jax.random.normal(jax.random.key(0), (2, 1, 64, 1, 64), jnp.bfloat16)
+    np.testing.assert_array_equal(attend(query, key, jnp.ones_like(key), quantization=FP8()), 1)
+
+
+@also_interpreted
+def test_scores_may_all_be_negative(attend):
+    """The kernel goes from the last block to the first, and meets its best scores late."""
+    rng = np.random.default_rng(0)
+    query, key = np.zeros((1, 64, 1, 64)), np.zeros((1, 512, 1, 64))
+    query[..., 0], key[0, :, 0, 0] = 8, -rng.uniform(4, 20, 512) - 8 * (np.arange(512) >= 256)
+    inputs = [x.astype(E4M3) for x in (query, key, rng.normal(size=key.shape))]
+    expected, _ = reference.attention(*(x.astype(np.float32) for x in inputs))
+    assert distance(attend(*inputs, quantization=FP8(scales=ONES)), expected) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -225,9 +267,6 @@ def test_only_a_backend_with_an_fp8_kernel_takes_it(backend):
         return
     with pytest.raises(ValueError, match="no FP8 kernel"):
         pallas_flash.explain(*shapes, quantization=FP8(), implementation=backend.name)
-
-
-ONES = (1.0, 1.0, 1.0)
 
 
 @pytest.mark.parametrize(

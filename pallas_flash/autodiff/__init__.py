@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from pallas_flash.autodiff import passes
 from pallas_flash.autodiff.passes import Route
 from pallas_flash.autodiff.primitive import vary, varying_axes
+from pallas_flash.core import quantization
 from pallas_flash.core.config import Options
 from pallas_flash.core.gradient import sink_gradient
 from pallas_flash.core.operands import pytree, static
@@ -56,6 +57,7 @@ class Method(NamedTuple):
     options: Options
     forward_mode: bool
     keys: Keys = Keys()
+    returns_residual: bool = True
 
     def route(self, problem: Problem, wanted: Wanted = ()) -> Route:
         return Route.choose(self.implementation, problem, self.options, wanted)
@@ -71,6 +73,8 @@ def attend(problem: Problem, method: Method) -> tuple[Array, Array]:
 
 
 def _attend(problem: Problem, method: Method) -> tuple[Array, Array]:
+    if not (method.returns_residual or method.forward_mode):  # Gradients go through `_forward_rule`.
+        problem = quantization.for_output_alone(problem)
     result = method.keys.forward(problem, method.route(problem))
     return result.output, result.statistics.log_sum_exp
 

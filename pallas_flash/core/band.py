@@ -84,6 +84,10 @@ class Band:
             covered &= key_stop - 1 <= query_start + self._shift + self.right
         return covered
 
+    def first_common_key(self, query_stop: Index) -> Index:
+        """Any key before this one is too far left for some query before `query_stop`."""
+        return 0 if self.left is None else jnp.maximum(query_stop - 1 + self._shift - self.left, 0)
+
     def key_span(self, query_start: Index, query_stop: Index) -> tuple[Array, Array]:
         """The keys that any of these queries sees."""
         stop = jnp.minimum(query_stop, self.query_limit)

@@ -49,6 +49,8 @@ class Quantization:
     rotate: bool = static()
     output_dtype: Any = static()
     given: GivenUnits | None = None
+    # Whether a row is divided by the sum of its rounded weights. Its log-sum-exp is then only roughly right.
+    sums_rounded: bool = static(default=False)
 
 
 def check_quantization(option: Any, query: Array, key: Array, precision: Any) -> Quantization | None:

@@ -21,6 +21,7 @@ from pallas_flash.core.tile import Index
 QUERY_BLOCK = 64  # A kernel rounds queries as it takes them, so they have smaller blocks than keys.
 LARGEST = 448.0  # Of e4m3.
 WEIGHT_BITS = 8  # A row's largest weight is 2 to this power when it is rounded, so that small ones survive.
+WIDEST_SUMMED = 128  # With wider values, matmuls take more of the time than sums do.
 
 _SMALLEST_ROTATION = 64
 _SMALLEST_UNIT = 2.0**-100  # Of a product. Zero would turn a masked score into NaN.
@@ -97,6 +98,14 @@ def settings_of(problem: Problem) -> Quantization:
     return problem.rules.quantization
 
 
+def for_output_alone(problem: Problem) -> Problem:
+    """If no one reads the log-sum-exp, `P V` can sum the weights as well. That is faster, and as accurate."""
+    settings = problem.rules.quantization
+    if settings is None or problem.rules.dropout is not None or problem.value.shape[-1] > WIDEST_SUMMED:
+        return problem
+    return problem.with_rules(quantization=dataclasses.replace(settings, sums_rounded=True))
+
+
 def rotated_size(head_size: int) -> int:
     return max(1 << (head_size - 1).bit_length(), _SMALLEST_ROTATION)
 
@@ -126,7 +135,7 @@ def product_unit(query_unit: Array, key_unit: Array, rules: Rules) -> Array:
     It is capped where scores could pass 2³⁰ and overflow the softmax. Only a block's largest element times
     another's, if that is over 10⁶, reaches the cap: by then a row's largest score has all of the weight.
     """
-    unit = jnp.maximum(query_unit * key_unit, _SMALLEST_UNIT)
+    unit = query_unit * key_unit + _SMALLEST_UNIT
     return unit if rules.features else jnp.minimum(unit, _LARGEST_FACTOR / rules.scale)
 
 

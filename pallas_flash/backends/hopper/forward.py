@@ -22,7 +22,7 @@ from pallas_flash.backends.mosaic.barriers import Barriers, Ring, Turns, divide
 from pallas_flash.backends.mosaic.forward_pass import ForwardKernel, Inputs, Outputs, Work, masked_scores
 from pallas_flash.backends.mosaic.inputs import Units
 from pallas_flash.backends.mosaic.launch import launch, specialize, warpgroup_index
-from pallas_flash.backends.mosaic.scheduler import Job, Queue
+from pallas_flash.backends.mosaic.scheduler import Job, Queue, Schedule
 from pallas_flash.backends.mosaic.shared import Buffer, Matrix, round_up
 from pallas_flash.backends.mosaic.tile import RegisterRows, RegisterTile, shrink_rows, zeros
 from pallas_flash.core.config import Target
@@ -31,6 +31,8 @@ from pallas_flash.core.problem import Problem, Result, Rules, Statistics
 from pallas_flash.core.scores import Scores
 from pallas_flash.core.softmax import LAZY_SLACK, OnlineSoftmax, Running
 from pallas_flash.core.tile import Index
+
+_FINALE_KEYS = 2048  # For a query, on average. With fewer, a finale was measured to cost up to 4%.
 
 
 class Scratch(NamedTuple):
@@ -43,6 +45,27 @@ class Scratch(NamedTuple):
     landing: Barriers
     queue: Queue
     fp8: Any = None  # What the FP8 kernel needs besides.
+
+
+class Stream(NamedTuple):
+    """What stays the same while a warpgroup goes through the blocks of one job."""
+
+    work: Work
+    query: Matrix
+    done: Array  # The blocks of earlier jobs.
+    turns: Turns
+
+
+class State(NamedTuple):
+    running: Running
+    weights: Array  # Of the last block.
+    output: Any  # Of the blocks before that.
+
+
+class Scored(NamedTuple):
+    scores: Scores
+    tile: RegisterTile
+    value_unit: Array | None  # Of the block, in FP8.
 
 
 def scratch(tiles: ForwardTiles, head_size: int, value_size: int, dtype: Any) -> Scratch:
@@ -59,8 +82,18 @@ def scratch(tiles: ForwardTiles, head_size: int, value_size: int, dtype: Any) ->
     )
 
 
+def schedule_for(problem: Problem, tiles: ForwardTiles, target: Target, cache_bytes: int) -> Schedule:
+    """Short causal tiles see only the first keys, so the cache holds those of all heads for a finale."""
+    schedule = forward_pass.schedule_for(problem, tiles.block_q, target, cache_bytes, tiles.heads)
+    band = problem.rules.band
+    is_triangle = band.right is not None and band.left is None and band.offset is None
+    if not is_triangle or band.typical_keys < _FINALE_KEYS or schedule.section == schedule.heads:
+        return schedule
+    return schedule._replace(finale=schedule.tiles * schedule.section // schedule.heads)
+
+
 def forward(problem: Problem, units: Units | None, tiles: ForwardTiles, target: Target) -> Result:
-    schedule = forward_pass.schedule_for(problem, tiles.block_q, target, CACHE_BYTES, tiles.heads)
+    schedule = schedule_for(problem, tiles, target, CACHE_BYTES)
     table = problem.table if isinstance(problem, PagedProblem) else None
 
     def kernel(given: tuple[Inputs, Ref], outputs: Outputs, shared: Scratch) -> None:
@@ -153,72 +186,85 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             copies.load(source, self.query_target(ring.acquire(item)), ring.ready, item)
 
     def attend(self, job: Job, done: Array, turns: Turns) -> Array:
-        shared, overlap, softmax = self.shared, self.tiles.overlap, self.softmax
-        keys, values = shared.key_ring, shared.value_ring
-        early = not overlap and self.table is None  # Pages arrive too slowly to be waited for early.
         work, query = self.take_queries(self.plan(job, self.share(self.warpgroup)[0]))
+        stream, first = Stream(work, query, done, turns), self.skip_unseen(work, done, turns)
+        last = done + work.walk.count - 1
+        running, weights, output = self.visit_from(stream, first + 1, self.visit_first(stream, first))
 
-        def start_scores(step: Index, slot: Index) -> Callable[[int], tuple[Scores, RegisterTile]]:
-            tile, partial = self.locate(work, step, self.part)
-            pending = self.multiply(query, shared.keys[slot].columns(0, self.head_size))
-            rules = self.rules_for(work, slot)
+        finish_mixing = self.start_mixing(last, weights, output)
 
-            def finish(later: int) -> tuple[Scores, RegisterTile]:
-                products = wgmma.finish(pending, later)
-                keys.release(done + step)
-                return masked_scores(rules, products, tile, partial), tile
+        def finish() -> Any:
+            output = finish_mixing()
+            self.shared.value_ring.release(last)
+            return output
 
-            return finish
+        self.store(work, *self.conclude(work, running, finish))
+        return last + 1
 
-        def start_mixing(item: Array, weights: Array, output: Any) -> Callable[[], Any]:
-            slot = values.ready.slot(item) if early else values.wait(item)
-            return self.mix(weights, output, shared.values[slot])
-
-        def visit(step: Array, state: tuple[Running, Array, Any]) -> tuple[Running, Array, Any]:
-            (running, weights, output), item = state, done + step
-            turns.wait()
-            if overlap:
-                finish_scores = start_scores(step, keys.wait(item))  # S = Q Kᵀ, for this block
-                finish_mixing = start_mixing(item - 1, weights, output)  # O += P V, for the block before
-                turns.hand_on()
-            elif early:  # One matmul after the other, each one's block waited for while the one before runs.
-                finish_mixing, slot = start_mixing(item - 1, weights, output), keys.wait(item)
-                output = finish_mixing()
-                finish_scores = start_scores(step, slot)
-                turns.hand_on()
-                values.release(item - 1)
-                values.wait(item)
-            else:
-                output = start_mixing(item - 1, weights, output)()
-                values.release(item - 1)
-                finish_scores = start_scores(step, keys.wait(item))
-                turns.hand_on()
-            scores, tile = finish_scores(int(overlap))
-            running, weights, shrink = softmax.update(running, scores)
-            weights = keep_wide(work.rules.drop(weights, tile))
-            if overlap:
-                compute_now(running.total)
-                output = finish_mixing()
-                values.release(item - 1)
-            return running, self.narrow(weights), self.shrink(output, shrink)
-
-        first, last = self.skip_unseen(work, done, turns), work.walk.count - 1
-        finish_scores = start_scores(first, keys.wait(done + first))
+    def visit_first(self, stream: Stream, step: Index) -> State:
+        work, item = stream.work, stream.done + step
+        finish_scores = self.start_scores(stream, step, self.shared.key_ring.wait(item))
         if self.tiles.query_stages > 1:
-            pl.when(job.number > 0)(lambda: self.release_queries(job.number - 1))
-        scores, tile = finish_scores(0)
-        running, weights = softmax.first(scores)
-        state = running, self.narrow(work.rules.drop(weights, tile)), self.no_output()
-        if early:
-            values.wait(done + first)
-        running, weights, output = lax.fori_loop(first + 1, last + 1, visit, state)
+            pl.when(work.job.number > 0)(lambda: self.release_queries(work.job.number - 1))
+        scores, tile, unit = finish_scores(0)
+        running, weights = self.softmax.first(scores)
+        state = State(running, self.narrow(work.rules.drop(weights, tile)), self.no_output(unit))
+        if self.waits_early:
+            self.shared.value_ring.wait(item)
+        return state
 
-        finish_mixing = start_mixing(done + last, weights, output)
-        normaliser, statistics = softmax.finish(running, work.rules.factors[-1], work.rules.sinks)
-        output = finish_mixing()
-        values.release(done + last)
-        self.store(work, self.normalise(output, normaliser * work.rules.dropout_gain), statistics)
-        return done + last + 1
+    def visit_from(self, stream: Stream, step: Index, state: State) -> State:
+        return lax.fori_loop(step, stream.work.walk.count, functools.partial(self.visit, stream), state)
+
+    def visit(self, stream: Stream, step: Array, state: State) -> State:
+        (running, weights, output), item, turns = state, stream.done + step, stream.turns
+        keys, values, overlap = self.shared.key_ring, self.shared.value_ring, self.tiles.overlap
+        turns.wait()
+        if overlap:
+            finish_scores = self.start_scores(stream, step, keys.wait(item))  # S = Q Kᵀ, for this block
+            finish_mixing = self.start_mixing(item - 1, weights, output)  # O += P V, for the block before
+            turns.hand_on()
+        elif self.waits_early:
+            finish_mixing, slot = self.start_mixing(item - 1, weights, output), keys.wait(item)
+            output = finish_mixing()
+            finish_scores = self.start_scores(stream, step, slot)
+            turns.hand_on()
+            values.release(item - 1)
+            values.wait(item)
+        else:
+            output = self.start_mixing(item - 1, weights, output)()
+            values.release(item - 1)
+            finish_scores = self.start_scores(stream, step, keys.wait(item))
+            turns.hand_on()
+        scores, tile, unit = finish_scores(int(overlap))
+        running, weights, shrink = self.softmax.update(running, scores)
+        weights = keep_wide(stream.work.rules.drop(weights, tile))
+        if overlap:
+            compute_now(running.total)
+            output = finish_mixing()
+            values.release(item - 1)
+        return State(running, self.narrow(weights), self.shrink(output, shrink, unit))
+
+    @property
+    def waits_early(self) -> bool:
+        """Whether each matmul's block is waited for while the one before runs. Pages arrive too slowly."""
+        return not self.tiles.overlap and self.table is None
+
+    def start_scores(self, stream: Stream, step: Index, slot: Index) -> Callable[[int], Scored]:
+        tile, partial = self.locate(stream.work, step, self.part)
+        pending = self.multiply(stream.query, self.shared.keys[slot].columns(0, self.head_size))
+
+        def finish(later: int) -> Scored:
+            (rules, value_unit), products = self.look_up(stream.work, step), wgmma.finish(pending, later)
+            self.shared.key_ring.release(stream.done + step)
+            return Scored(masked_scores(rules, products, tile, partial), tile, value_unit)
+
+        return finish
+
+    def start_mixing(self, item: Array, weights: Array, output: Any) -> Callable[[], Any]:
+        ring = self.shared.value_ring
+        slot = ring.ready.slot(item) if self.waits_early else ring.wait(item)
+        return self.mix(weights, output, self.shared.values[slot])
 
     # The arithmetic of a step, which FP8 replaces.
 
@@ -228,8 +274,9 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             RegisterRows(), self.inputs.rules.unbounded, LAZY_SLACK, self.tiles.software_exp2
         )
 
-    def rules_for(self, work: Work, key_slot: Index) -> Rules:
-        return work.rules
+    def look_up(self, work: Work, step: Index) -> tuple[Rules, Array | None]:
+        """The rules for a block's scores, and the unit of its values."""
+        return work.rules, None
 
     def multiply(self, query: Matrix, keys: Matrix) -> wgmma.Pending:
         return wgmma.start(query, keys.T)
@@ -237,7 +284,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
     def narrow(self, weights: Array) -> Array:
         return weights.astype(self.inputs.key.dtype)
 
-    def no_output(self) -> Any:
+    def no_output(self, unit: Any) -> Any:
         return zeros(self.value_size)
 
     def mix(self, weights: Array, output: Any, values: Matrix) -> Callable[[], Any]:
@@ -245,15 +292,20 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
         pending = wgmma.start(weights, values.columns(0, self.value_size), output)
         return functools.partial(wgmma.finish, pending)
 
-    def shrink(self, output: Any, factors: Array) -> Any:
+    def shrink(self, output: Any, factors: Array, unit: Any) -> Any:
         return shrink_rows(output, factors)
+
+    def conclude(self, work: Work, running: Running, finish: Callable[[], Any]) -> tuple[Array, Statistics]:
+        """`finish` waits for the output of the last matmul."""
+        normaliser, statistics = self.softmax.finish(running, work.rules.factors[-1], work.rules.sinks)
+        return self.normalise(finish(), normaliser * work.rules.dropout_gain), statistics
 
     def normalise(self, output: Any, factors: Array) -> Array:
         return output * self.softmax.rows.spread(factors, output)
 
     def skip_unseen(self, work: Work, done: Array, turns: Turns) -> Index:
         """Passes over the first blocks, where only later warpgroups see anything. Returns their number."""
-        band, start = work.rules.band, work.query_start + self.part * TILE_ROWS
+        band, start = work.rules.band, self.first_query(work, self.part)
         if band.right is None and band.query_lengths is None and band.num_queries % self.tiles.block_q == 0:
             return 0
         _, stop = band.key_span(start, start + TILE_ROWS)

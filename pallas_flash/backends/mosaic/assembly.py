@@ -32,6 +32,8 @@ _REF = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.
 
 # Runs the rest of an instruction in one thread of each warp.
 ONE_LANE = ".reg .pred elected; elect.sync _|elected, 0xffffffff; @elected"
+# ptxas moves nothing across this instruction, which only signals to a profiler.
+SCHEDULING_FENCE = "pmevent 0;"
 
 
 def with_twin[**P, R](twin: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -133,24 +135,28 @@ def constant_tile(registers: Sequence[int]) -> Array:
     )
 
 
+@with_twin(lambda index: index)
+def opaque(index: Array) -> Array:
+    """Stops LLVM from keeping each multiple of a loop's index in a register of its own."""
+    return ptx("", index)
+
+
+@with_twin(lambda value: 1 / value)
+def reciprocal(value: Array) -> Array:
+    """In one instruction. It is exact for a power of two."""
+    return ptx("rcp.approx.ftz.f32 $out, $out;", value)
+
+
 @with_twin(lambda tile: tile)
 def keep_wide(tile: Array) -> Array:
     """Stops a later rounding from moving up into a selection, which on 16-bit halves takes twice the work."""
     return ptx("", tile)
 
 
-@with_twin(lambda total, factors, tile: total * factors[:, None] + tile)
-def shrink_and_add(total: Array, factors: Array, tile: Array) -> Array:
-    """Each row of `total` times its factor, plus `tile`, whose registers are free for any later instruction.
-
-    Left alone, ptxas puts the sum off until after the next matmuls, and spills. It moves nothing out of a
-    loop, so here is one that would repeat for a NaN that no GPU makes.
-    """
-    step = "fma.rn.f32 $out[{0}:{1}], $out[{0}:{1}], $factors[{2}:{3}], $tile[{0}:{1}];"
-    sums = " ".join(step.format(i, i + 1, row_of(i), row_of(i) + 1) for i in range(_register_count(tile)))
-    text = f""".reg .pred p; .reg .b32 bits; again: .pragma "nounroll"; {sums}
-        mov.b32 bits, $out[0:1]; setp.eq.b32 p, bits, 0xffffffff; @p bra.uni again;"""
-    return ptx(text, total, tile=tile, factors=factors)
+@with_twin(lambda tile: tile)
+def in_order(tile: Array) -> Array:
+    """Keeps the arithmetic that gives `tile` ahead of all later instructions."""
+    return ptx(SCHEDULING_FENCE, tile)
 
 
 @with_twin(nothing)

@@ -117,6 +117,11 @@ class Ring:
         self.free.arrive(item)
 
 
+def own_barrier(warpgroup: Index) -> Index:
+    """A named barrier for the warps of one warpgroup. It comes after those of `Turns`."""
+    return 12 + warpgroup
+
+
 class Turns:
     """Makes warpgroups issue matmuls in turn (ping-pong), so that one's softmax overlaps another's matmuls.
 

@@ -119,7 +119,7 @@ def load_within(
     def _() -> None:
         load(source, target, landing, 0)
         landing.wait(0)  # The copy must not overwrite the zeros.
-        _zero_rows_from(target, jnp.maximum(length - source.start, 0))
+        fill_rows(target, jnp.maximum(length - source.start, 0), 0)
         done.publish(event)
         landing.arrive(1)  # A second, empty event brings the barrier back to the phase that it started in.
         landing.wait(1)
@@ -173,19 +173,17 @@ def wait_for_stores() -> None:
     ptx("cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;")
 
 
-def _zero_twin(matrix: Matrix, first: Array) -> None:
-    values = matrix.read()
-    matrix.write(
-        jnp.where(lax.broadcasted_iota(jnp.int32, values.shape, 0) < first, values, jnp.zeros_like(values))
-    )
+def _fill_twin(matrix: Matrix, first: Index, bits: int) -> None:
+    values, fill = matrix.read(), lax.bitcast_convert_type(jnp.uint16(bits), matrix.dtype)
+    matrix.write(jnp.where(lax.broadcasted_iota(jnp.int32, values.shape, 0) < first, values, fill))
 
 
-@with_twin(_zero_twin)
-def _zero_rows_from(matrix: Matrix, first: Array) -> None:
-    """Zeroes the last rows of a matrix, from the calling warp."""
+@with_twin(_fill_twin)
+def fill_rows(matrix: Matrix, first: Index, bits: int) -> None:
+    """Sets every element from row `first` on to these 16 bits, from the calling warp."""
     address = shared_address(matrix.ref) + matrix.offset + 4 * lane_index()
     panels = range(pl.cdiv(matrix.num_columns, PANEL))
-    text = " ".join(f"st.shared.b32 [$row + {panel * matrix.panel_bytes}], 0;" for panel in panels)
+    text = " ".join(f"st.shared.b32 [$row + {n * matrix.panel_bytes}], {bits << 16 | bits};" for n in panels)
     pl.loop(first, matrix.num_rows)(lambda row: ptx(text, row=address + row * ROW_BYTES))
 
 

@@ -114,17 +114,28 @@ class ForwardKernel[Scratch, T: Tiles]:
     def value_size(self) -> int:
         return round_up(self.inputs.value.shape[-1], 16)
 
+    @property
+    def spare_queries(self) -> int:
+        """By how many queries the blocks begin early. The first one then has the padding past the end."""
+        return 0
+
     def plan(self, job: Job) -> Work:
         batch, head = divide(job.head, self.inputs.query.shape[2])
         rules, lists = operands.select((self.inputs.rules, self.inputs.lists), self.batch_shape, batch, head)
         tile = self.schedule.tiles - 1 - job.rank  # Under a causal mask the last tile is the longest.
-        start = tile * self.tiles.block_q
+        start = tile * self.tiles.block_q - self.spare_queries
         span = rules.band.key_span(start, start + self.tiles.block_q)
         return Work(job, batch, head, start, rules, Walk.over(span, self.tiles.block_kv, lists, tile))
 
+    def first_query(self, work: Work, part: Index) -> Array:
+        start = work.query_start + part * TILE_ROWS
+        if not self.spare_queries:
+            return start
+        return jnp.where(start < 0, start + self.schedule.tiles * self.tiles.block_q, start)
+
     def tokens(self, ref: Ref, work: Work, part: Index) -> Tokens:
         """Of the queries or the output."""
-        return Tokens(ref, work.batch, work.query_start + part * TILE_ROWS, work.head)
+        return Tokens(ref, work.batch, self.first_query(work, part), work.head)
 
     def block(self, ref: Ref, work: Work, step: Index) -> Tokens:
         """Of the keys or the values."""
@@ -141,7 +152,7 @@ class ForwardKernel[Scratch, T: Tiles]:
     def locate(self, work: Work, step: Index, part: Index) -> tuple[RegisterTile, Array]:
         """A tile of a step, and whether any of it is masked."""
         band, (block, is_listed_partial) = work.rules.band, work.walk.step(step)
-        query_start, key_start = work.query_start + part * TILE_ROWS, block * self.tiles.block_kv
+        query_start, key_start = self.first_query(work, part), block * self.tiles.block_kv
         query_stop = jnp.minimum(query_start + TILE_ROWS, band.num_queries)
         is_covered = band.covers(query_start, query_stop, key_start, key_start + self.tiles.block_kv)
         overhangs = band.num_queries % self.tiles.block_q != 0, band.num_keys % self.tiles.block_kv != 0
@@ -153,7 +164,7 @@ class ForwardKernel[Scratch, T: Tiles]:
         direct.store_tokens(output * unit, self.tokens(self.outputs.output, work, part))
 
     def store_statistics(self, work: Work, part: Index, statistics: Statistics) -> None:
-        rows = work.job.head, pl.ds(work.query_start + part * TILE_ROWS, TILE_ROWS)
+        rows = work.job.head, pl.ds(self.first_query(work, part), TILE_ROWS)
         for ref, values in zip(*map(jax.tree.leaves, (self.outputs.statistics, statistics)), strict=True):
             direct.store_rows(values, ref.at[rows])
 

@@ -29,6 +29,7 @@ class Schedule(NamedTuple):
     multiprocessors: int
     on_demand: bool  # Whether blocks draw tickets from a counter as they finish, rather than in rotation.
     mirrored: bool = False  # Whether the last rank goes first instead.
+    finale: int = 0  # The last ranks, which all heads take together. Many short tiles end at nearly one time.
 
     @property
     def tickets(self) -> int:
@@ -42,6 +43,11 @@ class Schedule(NamedTuple):
         return jnp.zeros((1,), jnp.int32) if self.on_demand else None
 
     def job(self, number: Array, ticket: Array) -> Job:
+        if self.finale:
+            before = self._replace(tiles=self.tiles - self.finale, finale=0)
+            early, is_early = before.job(number, ticket), ticket < before.tickets
+            rank, head = divide(ticket, self.heads)
+            return Job(number, jnp.where(is_early, early.head, head), jnp.where(is_early, early.rank, rank))
         # A short section goes first, where it cannot leave multiprocessors idle.
         short = self.heads % self.section
         section, place = divide(jnp.maximum(ticket - short * self.tiles, 0), self.section * self.tiles)

@@ -14,6 +14,8 @@ from pallas_flash.backends.mosaic.assembly import TILE_ROWS, ptx, with_twin
 from pallas_flash.core.fp8 import E4M3
 from pallas_flash.core.quantization import to_e4m3
 
+ONE = 0x3838  # Twice 1.0.
+
 
 def shuffle(x: Array) -> Array:
     """Puts the last axis into the order that `pack` gives."""

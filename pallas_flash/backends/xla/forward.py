@@ -74,16 +74,16 @@ def _attend(blocks: Blocks, i: Array, units: tuple[Array, Array] | None) -> tupl
     query = blocks.queries.take(problem.query, i)
 
     def visit(j: Array, state: tuple[Running, Array]) -> tuple[Running, Array]:
-        running, output = state
+        before, output = state
         tile, products = blocks.tile(i, j), blocks.between(query, blocks.keys.take(problem.key, j))
         if units is not None:
             products *= quantization.product_unit(*tile.read(units), rules)
         values, factor = rules.scores(products, tile)
-        running, weights, shrink = softmax.update(
-            running, Scores(blocks.hide(values, -jnp.inf, i, j), factor)
-        )
-        if units is not None:
+        running, weights, shrink = softmax.update(before, Scores(blocks.hide(values, -jnp.inf, i, j), factor))
+        if rules.quantization is not None:
             weights = quantization.to_e4m3(weights).astype(weights.dtype)
+            if rules.quantization.sums_rounded:
+                running = running._replace(total=before.total * shrink + softmax.rows.sum(weights))
         mixed = blocks.over_keys(rules.drop(weights, tile), blocks.keys.take(problem.value, j))
         return running, output * shrink.swapaxes(-3, -2) + mixed
 
