@@ -23,6 +23,7 @@ from pallas_flash.backends.hopper.quantize import (
     VALUE,
     find_unit,
     packed_size,
+    packed_values,
     quantize,
     rotated,
     rotation_panel,
@@ -128,8 +129,7 @@ class _Kernel(pipeline.Kernel):
 
     def load_values(self, work: Work, step: Index, item: Array) -> None:
         keys, ring = self.block(self.inputs.key, work, step), self.shared.value_ring
-        row, block = keys.batch * keys.ref.shape[2] + keys.head, work.walk.step(step)[0]
-        source = Tokens(self.inputs.value, row, block * self.value_size, 0)
+        source = packed_values(self.inputs.value, keys, work.walk.step(step)[0], self.value_size)
         copies.load(source, self.shared.values[ring.acquire(item)].rows(0, self.value_size), ring.ready, item)
 
     def load_queries(self, work: Work) -> None:

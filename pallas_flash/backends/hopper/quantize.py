@@ -42,6 +42,11 @@ def packed_size(source: Source) -> int:
     return quantization.rotated_size(size) if source.rotate else round_up(size, PANEL)
 
 
+def packed_values(values: Ref, tokens: Tokens, block: Array, size: int) -> Tokens:
+    """Where `Packed.values` holds a block of the sequence and the head of `tokens`."""
+    return Tokens(values, tokens.batch * tokens.ref.shape[2] + tokens.head, block * size, 0)
+
+
 def quantize(keys: Source, values: Source, block_scales: bool, dtype: Any) -> Packed:
     """`dtype` is the 16-bit type that carries the words. One launch for both saves some microseconds."""
     lengths = None
@@ -199,8 +204,8 @@ class _Kernel:
     def store(self, tile: Array, source: Tokens, start: Any) -> None:
         packed = words.pack(tile, self.outputs.keys.dtype)
         if self.which == VALUE:
-            row, block = source.batch * source.ref.shape[2] + source.head, divide(source.start, BLOCK)[0]
-            through, target = self.spare, Tokens(self.outputs.values, row, block * self.size, 0)
+            block = divide(source.start, BLOCK)[0]
+            through, target = self.spare, packed_values(self.outputs.values, source, block, self.size)
         else:
             through, target = self.tokens, source._replace(ref=self.outputs.keys)
         through = through.rows(start, TILE_ROWS).columns(0, packed.shape[1])
