@@ -79,14 +79,14 @@ class Band:
         """Whether each of these queries sees each of these keys."""
         covered = jnp.logical_and(query_stop <= self.query_limit, key_stop <= self.key_limit)
         if self.left is not None:
-            covered &= key_start >= query_stop - 1 + self._shift - self.left
+            covered &= key_start >= self.first_common_key(query_stop)
         if self.right is not None:
             covered &= key_stop - 1 <= query_start + self._shift + self.right
         return covered
 
     def first_common_key(self, query_stop: Index) -> Index:
-        """Any key before this one is too far left for some query before `query_stop`."""
-        return 0 if self.left is None else jnp.maximum(query_stop - 1 + self._shift - self.left, 0)
+        """Any key before this one is too far left for some query before `query_stop`. It may be negative."""
+        return 0 if self.left is None else query_stop - 1 + self._shift - self.left
 
     def key_span(self, query_start: Index, query_stop: Index) -> tuple[Array, Array]:
         """The keys that any of these queries sees."""

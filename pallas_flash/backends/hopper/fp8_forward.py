@@ -189,7 +189,8 @@ class _Kernel(pipeline.Kernel):
     def next_masked(self, work: Work, step: Array) -> Array:
         """The first step from this one on that needs a mask, or the end of a walk over the band."""
         first_key = work.rules.band.first_common_key(self.first_query(work, self.part) + TILE_ROWS)
-        stop = jnp.minimum(work.walk.last + 1 - divide(first_key + BLOCK - 1, BLOCK)[0], work.walk.count)
+        first_block = divide(jnp.maximum(first_key, 0) + BLOCK - 1, BLOCK)[0]
+        stop = jnp.minimum(work.walk.last + 1 - first_block, work.walk.count)
         return jnp.where(self.locate(work, step, self.part)[1], step, jnp.maximum(stop, step))
 
     def locate(self, work: Work, step: Index, part: Index) -> tuple[RegisterTile, Array]:

@@ -135,10 +135,10 @@ def constant_tile(registers: Sequence[int]) -> Array:
     )
 
 
-@with_twin(lambda index: index)
-def opaque(index: Array) -> Array:
-    """Stops LLVM from keeping each multiple of a loop's index in a register of its own."""
-    return ptx("", index)
+@with_twin(lambda value: value)
+def opaque(value: Array) -> Array:
+    """Hides where a value came from. Of a loop's index, LLVM then keeps no multiples in registers."""
+    return ptx("", value)
 
 
 @with_twin(lambda value: 1 / value)
@@ -147,10 +147,9 @@ def reciprocal(value: Array) -> Array:
     return ptx("rcp.approx.ftz.f32 $out, $out;", value)
 
 
-@with_twin(lambda tile: tile)
 def keep_wide(tile: Array) -> Array:
     """Stops a later rounding from moving up into a selection, which on 16-bit halves takes twice the work."""
-    return ptx("", tile)
+    return opaque(tile)
 
 
 @with_twin(lambda tile: tile)
