@@ -69,8 +69,9 @@ def dot_product_attention(
     with sinks, dropout. Below, B stands for the batch axes, T and S for the numbers of queries and keys, N
     and K for the numbers of query and key heads.
 
-    Inputs that are sharded over batch and heads give a sharded output, on any kind of mesh. On an Explicit
-    mesh, inputs that are sharded over the sequence run as in `ring_attention`.
+    Queries that are sharded over batch, heads or the sequence give a sharded output, on any kind of mesh.
+    Keys that are sharded over the sequence pass around as in `ring_attention` where an Explicit mesh and the
+    arguments allow it, and are gathered elsewhere. `explain` says which.
 
     Args:
         query: `[..., T, N, H]`.

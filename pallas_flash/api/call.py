@@ -17,9 +17,9 @@ from pallas_flash.dispatch.implementation import resolve_implementation
 from pallas_flash.dispatch.route import is_proven
 from pallas_flash.dispatch.target import find_target
 from pallas_flash.dispatch.tuning import lookup
-from pallas_flash.sharding import explicit
+from pallas_flash.sharding import explicit, replication
 from pallas_flash.sharding.auto import AutoMesh
-from pallas_flash.sharding.layouts import Split
+from pallas_flash.sharding.layouts import Split, mesh_of
 from pallas_flash.transforms import autodiff, symbolic
 from pallas_flash.transforms.passes import Placement
 
@@ -72,7 +72,7 @@ class Call:
 
     def tuned(self) -> "Call":
         """With the tuning file's winners, among which each pass looks for its own. A ring takes none."""
-        is_ring = self.split is not None and self.split.count(self.split.sequence) > 1
+        is_ring = self.split is not None and self.split.is_ring
         if is_ring or self.options.implementation == "cudnn":
             return self
         tuning = lookup.load(self.options.target.name)
@@ -93,6 +93,7 @@ class Call:
             return _attend_to_nothing(problem)
         if options.implementation == "cudnn":
             return cudnn.attend(problem, self.arguments.given(), options.returns_residual)
+        replication.announce(replication.on_mixed_mesh(mesh_of(problem)))
         if self.split is None:
             output, log_sum_exp = autodiff.attend(problem, options, self.placement)
         else:

@@ -22,7 +22,9 @@ from pallas_flash.core.operands import Shape, with_leaves
 from pallas_flash.core.problem import Problem
 from pallas_flash.dispatch import Route, loading
 from pallas_flash.dispatch.tuning import keys, lookup
+from pallas_flash.sharding import chunks
 from pallas_flash.sharding.layouts import Split
+from pallas_flash.sharding.summary import Summary, summarize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,17 @@ class Explanation:
     tuned: tuple[str, ...] = ()
     _tuning_file: str | None = dataclasses.field(default=None, repr=False, compare=False)
     _count: Callable[[], int] = dataclasses.field(default=int, repr=False, compare=False)
+    _sharding: Summary = dataclasses.field(default=Summary(), repr=False)
+
+    @property
+    def context_parallelism(self) -> str | None:
+        """Where devices divide the queries of a sequence: `"whole keys"`, `"gathered keys"` or `"ring"`."""
+        return self._sharding.context_parallelism
+
+    @property
+    def replicated(self) -> str | None:
+        """Which devices have to repeat each other's work, and why. The call warns of the same."""
+        return self._sharding.replicated
 
     def flops(self) -> int:
         """The operations of the forward pass's two matmuls, which XLA's `cost_analysis` leaves out.
@@ -69,6 +82,7 @@ class Explanation:
         lines = [f"{self.implementation} on {self.device}" + f" ({tiles})" * bool(tiles)]
         lines += ["  forward pass on the decode kernel"] * self.decodes
         lines += [f"  {' and '.join(self.tuned)} pass as tuned in {self._tuning_file}"] * bool(self.tuned)
+        lines += self._sharding.lines()
         return "\n".join(lines + [f"  not {name}: {reason}" for name, reason in self.refused.items()])
 
 
@@ -112,7 +126,10 @@ def explain(
 
     answers: list[Explanation] = []
     with _on_device_of(query):
-        jax.eval_shape(lambda arrays: answers.append(_explain(prepare(arrays).tuned(), survey)), shapes)
+        given = query, key, value
+        jax.eval_shape(
+            lambda arrays: answers.append(_explain(prepare(arrays).tuned(), survey, given)), shapes
+        )
     [explanation] = answers
     return dataclasses.replace(explanation, _count=count)
 
@@ -143,7 +160,7 @@ def _flops(band: Band, query: Shape, value: Shape) -> int:
     return 2 * pairs * query[-2] * (query[-1] + value[-1])
 
 
-def _explain(call: Call, survey: Callable[[], jax.Array]) -> Explanation:
+def _explain(call: Call, survey: Callable[[], jax.Array], inputs: tuple[Any, ...]) -> Explanation:
     implementation, options = call.options.implementation, call.options
     device = options.target.name
     if implementation == "cudnn" or call.is_empty:
@@ -163,6 +180,7 @@ def _explain(call: Call, survey: Callable[[], jax.Array]) -> Explanation:
         tuned=tuple(winners),
         _survey=survey,
         _tuning_file=options.tuning.path,
+        _sharding=summarize(call.problem, call.split, options, inputs),
     )
 
 
@@ -177,11 +195,13 @@ def _share_of_a_device(call: Call) -> Problem:
     heads = problem.num_heads // split.count(split.heads)
     key_heads = heads // math.gcd(heads, problem.group_size)
 
-    def share(x: jax.Array, heads: int) -> Any:
-        return jax.ShapeDtypeStruct((*batch, x.shape[-3], heads, x.shape[-1]), x.dtype)
+    def share(x: jax.Array, heads: int, parts: int = 1) -> Any:
+        return jax.ShapeDtypeStruct((*batch, x.shape[-3] // parts, heads, x.shape[-1]), x.dtype)
 
+    parts = 1 if split.is_ring else split.count(split.sequence)
     key, value = share(problem.key, key_heads), share(problem.value, key_heads)
-    return dataclasses.replace(problem, query=share(problem.query, heads), key=key, value=value)
+    problem = dataclasses.replace(problem, query=share(problem.query, heads, parts), key=key, value=value)
+    return problem if parts == 1 else chunks.placed(problem, jnp.int32(0))
 
 
 def _shape_of(x: Any) -> Any:

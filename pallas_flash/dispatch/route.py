@@ -27,7 +27,7 @@ _NAME_THE_GPU = "trace the call inside `with jax.default_device(gpu)`"
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU runs on the portable backend, or on other kernels than those written for that GPU."""
+    """A call on a GPU runs on other code than was written for that GPU, or devices repeat the same work."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,8 +13,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wanted
 from pallas_flash.dispatch import Route
-from pallas_flash.sharding import layouts
-from pallas_flash.sharding.layouts import HEADS, KEY_HEADS, KEYS, QUERIES, Axes, Split, row_layouts
+from pallas_flash.sharding import chunks, layouts, replication
+from pallas_flash.sharding.layouts import HEADS, KEY_HEADS, KEYS, Axes, Split, row_layouts
 from pallas_flash.transforms.passes import Backward, Forward, Placement
 
 # The mesh axes of each role, and what one device runs.
@@ -31,7 +31,11 @@ class AutoMesh(Placement):
         def on_device(share: _Share, problem: Problem) -> Result:
             return run(share.select(problem))
 
-        return _partitioned(run, on_device, (problem,), row_layouts(problem, jax.eval_shape(run, problem)))
+        def announce(split: Split, sharded: Any) -> None:  # Only this pass does, so a call warns once.
+            replication.announce(replication.on_auto_mesh(split, sharded, route.options))
+
+        results = row_layouts(problem, jax.eval_shape(run, problem))
+        return _partitioned(run, on_device, (problem,), results, announce)
 
     def run_backward(
         self, problem: Problem, result: Result, cotangents: Cotangents, route: Route, wanted: Wanted
@@ -43,7 +47,8 @@ class AutoMesh(Placement):
         gradient_layouts = Gradients(given.query, given.key, given.value, tuple(operands[n] for n in wanted))
 
         def on_device(share: _Share, problem: Problem, *rest: Any) -> Gradients:
-            local = run(share.select(problem), *rest)
+            own = share.select(problem)
+            local = Backward(route, chunks.wanted_in(own, problem, wanted))(own, *rest)
             key, value = share.scatter(local.key, problem.key), share.scatter(local.value, problem.value)
             return jax.tree.map(share.total, local._replace(key=key, value=value), gradient_layouts)
 
@@ -59,6 +64,15 @@ def is_needed(problem: Problem) -> bool:
     return jax.device_count() > 1 if mesh is None else any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
+def find_split(mesh: Any, problem: Any) -> Split:
+    """Follows the query's sharding. XLA gathers the keys, and whatever is sharded within a head."""
+    *batch, sequence, heads, _ = _even_axes(problem.query)
+    split = Split(mesh, tuple(batch), heads, sequence)
+    return (
+        split._replace(sequence=()) if chunks.cuts_through_scales(problem, split.count(sequence)) else split
+    )
+
+
 class _Share(NamedTuple):
     """One device's part of a pass on an Auto mesh."""
 
@@ -70,9 +84,8 @@ class _Share(NamedTuple):
 
     @classmethod
     def of(cls, mesh: Any, problem: Any) -> "_Share":
-        """Follows the query's sharding. Along the sequence and within a head, XLA has to gather."""
-        *batch, _, heads, _ = _even_axes(problem.query)
-        split, key_axes = Split(mesh, tuple(batch), heads), _even_axes(problem.key)[-2]
+        split, key_axes = find_split(mesh, problem), _even_axes(problem.key)[-2]
+        heads = split.heads
         if problem.group_size == 1 or key_axes != heads[: len(key_axes)]:
             key_axes = heads if problem.num_key_heads % split.count(heads) == 0 else ()
         num_heads = problem.num_heads // split.count(heads)
@@ -83,7 +96,7 @@ class _Share(NamedTuple):
 
     def select(self, problem: Problem) -> Problem:
         key, value = map(self._own, (problem.key, problem.value))
-        return Problem(problem.query, key, value, problem.rules, problem.precision)
+        return chunks.on_this_device(dataclasses.replace(problem, key=key, value=value), self.split)
 
     def scatter(self, gradient: Array, like: Array) -> Array:
         return jax.vjp(self._own, like)[1](gradient)[0]
@@ -91,7 +104,7 @@ class _Share(NamedTuple):
     def total(self, gradient: Array, layout: jax.P) -> Array:
         """Sums over the devices that share the array and have done different work."""
         held = [axis for role in layout for axis in self.axes(role)]
-        axes = tuple(a for a in itertools.chain(*self.split.batch, self.split.heads) if a not in held)
+        axes = tuple(axis for axis in self.split.all_axes if axis not in held)
         return lax.psum(gradient, axes) if axes else gradient
 
     def _own(self, x: Array) -> Array:
@@ -105,9 +118,16 @@ def _even_axes(x: Any) -> list[Axes]:
     return [() if size % math.prod(x.sharding.mesh.shape[a] for a in axes) else axes for size, axes in pairs]
 
 
-def _partitioned[T](run: Callable[..., T], on_device: Callable[..., T], arguments: Any, results: Any) -> T:
+def _partitioned[T](
+    run: Callable[..., T],
+    on_device: Callable[..., T],
+    arguments: Any,
+    results: Any,
+    on_split: Callable[[Split, Any], None] = lambda split, problem: None,
+) -> T:
     def divide(mesh: Any, problem: Any) -> Division:
         share = _Share.of(mesh, problem)
+        on_split(share.split, problem)
         return share.axes, functools.partial(on_device, share)
 
     problem, *rest = arguments
@@ -149,7 +169,7 @@ def _sharding_rule(arguments: Any, results: Any, is_grouped: bool) -> str:
     unique = (f"own{n}" for n in itertools.count())
 
     def name(role: str | None) -> str:
-        if role is None or role in (QUERIES, KEYS):
+        if role is None or role == KEYS:
             return next(unique)
         return HEADS if role == KEY_HEADS and not is_grouped else role
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from pallas_flash.core.operands import map_operands
 from pallas_flash.core.pages import CachedProblem, Pages
-from pallas_flash.sharding import auto
+from pallas_flash.sharding import auto, replication
 from pallas_flash.sharding.layouts import HEADS, KEY_HEADS, Axes, Split, held_axes, layout_of, mesh_of
 
 
@@ -38,6 +38,7 @@ def _spec(x: Array) -> jax.P:
 
 def partitioned(run: Callable[[CachedProblem], Array], problem: CachedProblem) -> Array:
     """`run`, as XLA can partition it."""
+    replication.announce(replication.on_mixed_mesh(mesh_of(problem)))  # type: ignore[arg-type]
     layouts = _layouts(problem)
     divide = lambda mesh, sharded: (_divide(sharded, mesh), run)
     return auto.partitioned(run, divide, (problem,), (layouts,), layouts.query, is_grouped=True)

@@ -8,8 +8,9 @@ from jax import Array, lax
 
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.core.config import Options
+from pallas_flash.core.numerics.quantization import QUERY_BLOCK
 from pallas_flash.core.problem import Problem
-from pallas_flash.sharding import layouts
+from pallas_flash.sharding import chunks, layouts
 from pallas_flash.sharding.layouts import KEY_HEADS, Axes, Split, axes_of, held_axes, spec_from
 from pallas_flash.sharding.ring_passes import Ring
 from pallas_flash.transforms import autodiff
@@ -37,40 +38,52 @@ def find_split(problem: Problem) -> Split | None:
             "Use jax.reshard to give key and value the sharding of query, or to replicate them."
         )
     split = Split(mesh, tuple(batch), heads, sequence)
-    if split.count(sequence) > 1:
-        _check_ring(split, problem)
-    return split
+    if not split.divides_queries:
+        return split
+    _check_queries(split, problem)
+    shards_keys = split.shards_keys(jax.typeof(problem.key), jax.typeof(problem.value))
+    return split._replace(is_ring=shards_keys and ring_refusal(split, problem) is None)
 
 
-def _check_ring(split: Split, problem: Problem) -> None:
+def _check_queries(split: Split, problem: Problem) -> None:
     count = split.count(split.sequence)
-    if problem.num_queries % count or problem.num_keys % count:
+    if problem.num_queries % count:
         raise ValueError(
-            f"A sequence that is sharded over {split.sequence} needs lengths that are multiples of {count}, "
-            f"got {problem.num_queries} queries and {problem.num_keys} keys. Pad them and give "
-            "query_seq_lengths and key_value_seq_lengths, or shard over batch and heads only."
+            f"On a sequence that is sharded over {split.sequence}, query needs a length that is a multiple "
+            f"of {count}, got {problem.num_queries}. Pad it and give query_seq_lengths, or shard over batch "
+            "and heads only."
         )
+    if chunks.cuts_through_scales(problem, count):
+        raise ValueError(
+            f"FP8.scales with a scale for each block of queries needs a multiple of {QUERY_BLOCK} queries on "
+            f"each device along {split.sequence}, got {problem.num_queries // count}."
+        )
+
+
+def ring_refusal(split: Split, problem: Problem) -> str | None:
+    """Why keys that are sharded over the sequence have to be gathered."""
     rules = problem.rules
     unfit = [x.argument for x in (*rules.features, *rules.masks) if not x.fits_a_ring]
-    if unfit or rules.quantization is not None:
-        raise ValueError(
-            f"{next(iter(unfit), 'quantization')} cannot be used on a sequence that is sharded (here over "
-            f"{split.sequence}), which takes is_causal, local_window_size, segment_ids, the lengths and "
-            "alibi_slopes. Do without it, or shard over batch and heads only."
-        )
+    unfit += ["quantization"] * (rules.quantization is not None)
+    if unfit:
+        return f"a ring cannot carry {', '.join(unfit)}"
+    if problem.num_keys % (count := split.count(split.sequence)):
+        return f"a ring of {count} cannot divide {problem.num_keys} keys"
+    return None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def attend(problem: Problem, options: Options, placement: Placement, split: Split) -> tuple[Array, Array]:
     """Arrays enter as they lie, and a device cuts its share out of those that are replicated.
 
-    So nothing moves on the way in, and on the way back a replicated array's gradient is one sum.
+    So nothing moves on the way in, and on the way back a replicated array's gradient is one sum. Only what
+    is sharded along the keys, in a call that is no ring, is gathered first.
     """
     roles, group_size = layouts.problem_layouts(problem), problem.group_size
     specs = jax.tree.map(functools.partial(_entry_spec, split), problem, roles)
     num_heads = problem.num_heads // split.count(split.heads)
-    if (count := split.count(split.sequence)) > 1:
-        placement = Ring(split.sequence, count, zigzag=False)
+    if split.is_ring:
+        placement = Ring(split.sequence, split.count(split.sequence), zigzag=False)
 
     def own_share(x: Array, layout: jax.P, spec: jax.P) -> Array:
         for axis, (role, held) in enumerate(zip(layout, axes_of(spec, x.ndim), strict=True)):
@@ -83,7 +96,10 @@ def attend(problem: Problem, options: Options, placement: Placement, split: Spli
         return x
 
     def on_device(problem: Problem) -> tuple[Array, Array]:
-        return autodiff.attend(jax.tree.map(own_share, problem, roles, specs), options, placement)
+        share = jax.tree.map(own_share, problem, roles, specs)
+        if not split.is_ring:  # A ring places each pair of chunks itself.
+            share = chunks.on_this_device(share, split)
+        return autodiff.attend(share, options, placement)
 
     axes = frozenset(split.mesh.explicit_axes) - private.mapped_mesh_axes()
     if not axes:

@@ -1,7 +1,7 @@
 """How a pass divides over the devices of a mesh.
 
-Sequences and heads are independent, so each device runs the whole pass on its share of them. Only the
-gradients of what several devices share have to be summed.
+Sequences, heads and queries are independent, so each device runs the whole pass on its share of them. Only
+the gradients of what several devices share have to be summed.
 """
 
 import itertools
@@ -28,14 +28,28 @@ class Split(NamedTuple):
     mesh: Any
     batch: tuple[Axes, ...]
     heads: Axes
-    sequence: Axes = ()
+    sequence: Axes = ()  # They divide the queries.
+    is_ring: bool = False  # Whether they divide the keys too. Otherwise a device works on all of them.
+
+    @property
+    def divides_queries(self) -> bool:
+        return self.count(self.sequence) > 1
+
+    @property
+    def all_axes(self) -> Axes:
+        return tuple(itertools.chain(*self.batch, self.sequence, self.heads))
 
     def axes(self, role: str | None) -> Axes:
-        by_role = {HEADS: self.heads, KEY_HEADS: self.heads, QUERIES: self.sequence, KEYS: self.sequence}
+        keys = self.sequence if self.is_ring else ()
+        by_role = {HEADS: self.heads, KEY_HEADS: self.heads, QUERIES: self.sequence, KEYS: keys}
         return (by_role | {f"batch{n}": axes for n, axes in enumerate(self.batch)}).get(role or "", ())
 
     def count(self, axes: Axes) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def shards_keys(self, key: Any, value: Any) -> bool:
+        """Whether either arrives sharded over the sequence. They are types, or partitioned shapes."""
+        return any(self.count(held_axes(x)[-3]) > 1 for x in (key, value))
 
 
 def mesh_of(problem: Problem) -> Any:

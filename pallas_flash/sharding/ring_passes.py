@@ -15,13 +15,13 @@ from jax import Array, lax
 
 from pallas_flash.core.checks import at_least_float32
 from pallas_flash.core.features.band import Band
-from pallas_flash.core.features.coordinates import Coordinates
 from pallas_flash.core.numerics import gradient
 from pallas_flash.core.numerics.merge import join
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Statistics, Wanted
 from pallas_flash.dispatch import Route
 from pallas_flash.sharding import ring_schedule
 from pallas_flash.sharding.auto import AutoMesh
+from pallas_flash.sharding.chunks import lengths_from, placed
 from pallas_flash.sharding.layouts import Axes
 from pallas_flash.transforms import passes
 from pallas_flash.transforms.primitive import vary, varying_axes
@@ -104,31 +104,12 @@ class _Device:
             ring_schedule.chunks_of(rank, ring.size, ring.zigzag)[index] * length
             for rank, index, length in zip(ranks, pair, self._lengths, strict=True)
         )
-
-        def moved(offset: Array | None) -> Array:
-            distance = jnp.reshape(query_start - key_start, (1,) * query.ndim)
-            return distance if offset is None else offset + distance
-
-        def move(node: Any) -> Any:
-            if not _is_place(node):
-                return node
-            return dataclasses.replace(node, query_offset=moved(node.query_offset))
-
-        band = dataclasses.replace(
-            rules.band,
-            offset=moved(rules.band.offset) if rules.band.has_edge else None,
-            query_lengths=_less(rules.band.query_lengths, query_start),
-            key_lengths=_less(rules.band.key_lengths, key_start),
-            num_queries=self._lengths[0],
-            num_keys=self._lengths[1],
-        )
         masks, dropout = self._structure.unflatten(
             x for both in zip(operands, chunk.operands, strict=True) for x in both
         )
-        features = jax.tree.map(move, rules.features, is_leaf=_is_place)
         part = Problem(query, chunk.key, chunk.value, rules, self.problem.precision)
-        part = part.with_rules(band=band, masks=masks, features=features, sinks=None, dropout=dropout)
-        return vary(part, self.axes)
+        part = part.with_rules(masks=masks, sinks=None, dropout=dropout)
+        return vary(placed(part, query_start, key_start), self.axes)
 
 
 @functools.partial(jax.jit, static_argnames=("ring", "route"))
@@ -221,7 +202,8 @@ def _part_gradients(
 def _without_padding(log_sum_exp: Array, band: Band, chunk: Array) -> Array:
     """Rows past the lengths do not see the sinks."""
     size = log_sum_exp.shape[-1]
-    band = dataclasses.replace(band, query_lengths=_less(band.query_lengths, chunk * size), num_queries=size)
+    lengths = lengths_from(band.query_lengths, chunk * size)
+    band = dataclasses.replace(band, query_lengths=lengths, num_queries=size)
     return jnp.where(band.is_padding(), -jnp.inf, log_sum_exp)
 
 
@@ -236,11 +218,3 @@ def _add[T](totals: T, parts: Any) -> T:
 
 def _joined(chunks: Any, like: Array) -> Array:
     return jnp.concatenate([chunk.astype(like.dtype) for chunk in chunks], -3)
-
-
-def _less(lengths: Array | None, start: Array) -> Array | None:
-    return None if lengths is None else jnp.maximum(lengths, start) - start
-
-
-def _is_place(node: Any) -> bool:
-    return isinstance(node, Coordinates)

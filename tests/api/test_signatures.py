@@ -12,7 +12,7 @@ import pallas_flash.flax
 STORAGE = "num_kv_heads, head_dim, dtype=bfloat16, *, value_dim=None, key_scale=None, value_scale=None"
 CACHE = {"replace": "(self, **changes)", "truncate": "(self, lengths)"}
 METHODS = {
-    "Explanation": {"blocks": "(self)", "flops": "(self)"},
+    "Explanation": dict.fromkeys(("blocks", "context_parallelism", "flops", "replicated"), "(self)"),
     "KVCache": CACHE | {"create": f"(batch_size, max_length, {STORAGE})"},
     "PagedKVCache": CACHE,
     "PageAllocator": {

@@ -11,10 +11,12 @@ from jax import P
 
 import pallas_flash
 from tests.support import harness, reference
+from tests.support.backends import Backend, Place
 from tests.support.host_devices import make_mesh
 from tests.support.inputs import Case
 
 SHARED = P()
+PORTABLE = Backend("xla", Place.PORTABLE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +32,11 @@ class Sharded:
     sizes: dict
     specs: dict
 
-    def compile(self, implementation, devices=None):
+    def compile(self, implementation, devices=None, drawn=None, differentiate=True):
         """Returns the compiled step and its arguments, which are still on the host."""
         kind = "Auto" if self.style in ("Auto", "in_shardings") else "Explicit"
         mesh = make_mesh(kind, devices, **self.sizes)
-        arguments, (d_output, d_residual) = self.case.draw()
+        arguments, (d_output, d_residual) = drawn or self.case.draw()
         arrays, constants = harness._split(arguments)
         given = self._reorder(pallas_flash.to_zigzag, (arrays, (d_output, d_residual)))
         specs = {name: self.specs.get(name, SHARED) for name in arrays}
@@ -42,7 +44,7 @@ class Sharded:
         attend = self._attend(
             mesh, specs, result_specs, constants | {"implementation": implementation, "return_residual": True}
         )
-        gradient_specs = {name: specs[name] for name in self.case.wrt}
+        gradient_specs = {name: specs[name] for name in self.case.wrt if differentiate}
 
         def step(arrays, cotangents):
             results, pull_back = jax.vjp(lambda x: attend(arrays | x), {n: arrays[n] for n in gradient_specs})
@@ -63,9 +65,9 @@ class Sharded:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if in_context else contextlib.nullcontext():
             return jax.jit(step, **options).lower(*shapes).compile(), given, shardings
 
-    def run(self, implementation):
+    def run(self, implementation, drawn=None):
         """Returns the compiled step, and its results under the names that `harness.run` uses."""
-        compiled, given, shardings = self.compile(implementation)
+        compiled, given, shardings = self.compile(implementation, drawn=drawn)
         (output, residual), gradients = compiled(*jax.device_put(given, shardings))
         assert output.sharding.is_equivalent_to(shardings[1][0], output.ndim), output.sharding
         gradients, (output, residual) = self._reorder(
@@ -84,6 +86,22 @@ class Sharded:
         for name, exact in expected.items():
             reference.assert_accurate(name, results[name], exact, exact, dtype=jnp.float32)
         return compiled
+
+    def expectation(self):
+        """For a case that returns its residual."""
+        return harness.Expectation(*self.case.draw(), self.case.wrt, PORTABLE)
+
+    def check_against_the_reference(self):
+        """The library gets NaN wherever the reference has padding."""
+        arguments, cotangents = self.case.draw()
+        poisoned = harness.poison(arguments, cotangents, harness.padding_of(self.case, arguments))
+        compiled, results = self.run("xla", poisoned)
+        self.expectation().assert_met(results)
+        return compiled
+
+    def forward(self):
+        """The compiled forward pass alone."""
+        return self.compile("xla", differentiate=False)[0]
 
     def _attend(self, mesh, specs, result_specs, constants):
         function = pallas_flash.dot_product_attention
@@ -119,3 +137,11 @@ def over_sequence(case, style, sizes=None, **specs):
     tokens = P(*(axis if axis in sizes else None for axis in ("data", "sequence", "heads")))
     defaults = dict.fromkeys(("query", "key", "value"), tokens) | {"segment_ids": P(*tokens[:2])}
     return Sharded(case, style, sizes, defaults | specs)
+
+
+def over_queries(case, style, sizes=None, **specs):
+    """Every device holds whole keys."""
+    sharded = over_sequence(case, style, sizes)
+    batch, _, heads = sharded.specs["query"]
+    whole = dict.fromkeys(("key", "value"), P(batch, None, heads)) | {"segment_ids": P(batch)}
+    return dataclasses.replace(sharded, specs=sharded.specs | whole | specs)

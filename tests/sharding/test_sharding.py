@@ -11,7 +11,7 @@ import pytest
 from jax import P
 from jax.tree_util import Partial
 
-from pallas_flash import dot_product_attention, explain
+from pallas_flash import FallbackWarning, dot_product_attention, explain
 from tests.sharding.sharded import over_batch_and_heads
 from tests.support.host_devices import collectives, make_mesh, on_eight_devices
 from tests.support.inputs import Case, documents, int32, normal, random_key, random_mask, slopes
@@ -113,18 +113,19 @@ def test_a_mesh_with_two_kinds_of_axes(first):
     types = jax.sharding.AxisType
     mesh = jax.make_mesh((2, 4), ("data", "heads"), (types.Explicit, types.Auto))
     arrays, placed = inputs(mesh)
-    function = attend
+    reasons = []
+
+    def function(*arrays):
+        reasons.append(explain(*arrays).replicated)
+        return attend(*arrays)
+
     if first == "Manual":
-        function = jax.shard_map(attend, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
-    with jax.set_mesh(mesh):
+        function = jax.shard_map(function, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
+    with jax.set_mesh(mesh), pytest.warns(FallbackWarning, match=r"along \('heads',\) does the same") as caught:
         gradients = jax.jit(gradient_of(function))(*placed)
     assert_close(gradients, jax.jit(gradient_of(attend))(*arrays))
-
-
-@on_eight_devices
-def test_an_auto_mesh_gathers_a_sharded_sequence():
-    arrays, placed = inputs(make_mesh("Auto", data=2, sequence=4), P("data", "sequence"))
-    assert_close(jax.jit(attend)(*placed), attend(*arrays))
+    assert len(caught) == 1
+    assert reasons[0] in str(caught[0].message)
 
 
 @pytest.mark.slow
@@ -163,7 +164,4 @@ def test_shardings_that_cannot_work():
     refused("Shard the heads instead", array(None, None, None, "heads"), array())
     refused("Use jax.reshard", array("data"), array("heads"))
     refused("Use jax.reshard", array("data"), array(None, None, "data"))
-    refused("multiples of 4, got 1 queries", array(length=1), array(None, "heads"))
-    refused(
-        "mask cannot be used on a sequence that is sharded", array(None, "heads"), array(), mask=np.tri(16)
-    )
+    refused("query needs a length that is a multiple of 4, got 1", array(length=1), array(None, "heads"))

@@ -12,12 +12,12 @@ import pytest
 from jax import P
 
 import pallas_flash
-from tests.sharding.sharded import over_batch_and_heads, over_sequence
+from tests.sharding.sharded import over_batch_and_heads, over_queries, over_sequence
 from tests.support import harness
 from tests.support.absent_gpu import absent_h100s, compile_for_h100
 from tests.support.backends import Backend, Place
 from tests.support.host_devices import collectives, make_mesh
-from tests.support.inputs import Case, documents, normal
+from tests.support.inputs import Case, documents, int32, normal, random_mask
 
 HOPPER = Backend("hopper", Place.HARDWARE, capability="9.0")
 attend = harness.attention_on(HOPPER, is_causal=True)
@@ -43,11 +43,21 @@ SINKS = Case(
     wrt=["sinks"],
     return_residual=True,
 )
+PREFIX = Case(
+    "prefix",
+    T=1024,
+    mask=random_mask("B11S"),
+    mask_mod=lambda b, h, i, j: (j <= i) | (j < 100),
+    query_seq_lengths=int32(700),
+    return_residual=True,
+)
 PROGRAMS = {
     "Explicit": (over_batch_and_heads(CAUSAL, "Explicit", key=P("data")), {"all-reduce"}),
     "Auto": (over_batch_and_heads(CAUSAL, "Auto", key=P("data")), {"all-reduce"}),
     "shard_map": (over_batch_and_heads(SINKS, "shard_map", sinks=P("heads")), {"all-reduce"}),
     "zigzag": (over_sequence(PACKED, "zigzag"), {"collective-permute"}),
+    "whole-keys": (over_queries(CAUSAL, "Auto"), {"all-reduce"}),
+    "gathered-keys": (over_sequence(PREFIX, "Explicit"), {"all-gather", "reduce-scatter"}),
 }
 
 
