@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import P
 
-from pallas_flash import cached_attention
+from pallas_flash import FallbackWarning, cached_attention
 from tests.support import caches
 from tests.support.caches import FP8, Step
 from tests.support.host_devices import collectives, make_mesh, on_eight_devices
@@ -51,3 +51,15 @@ def test_a_sharded_step(style, page_size):
     if not page_size:  # The copies of a pool exchange their new tokens.
         assert not collectives(compiled)
     caches.assert_right(step, drawn, *jax.device_get(results))
+
+
+@on_eight_devices
+def test_a_shard_map_over_only_some_axes_warns():
+    tokens, cache, _ = Step("", (20, 5), (1, 1), T=1, H=16).draw()
+    specs = P("batch"), jax.tree.map(lambda x: P("batch") if x.ndim and len(x) == 2 else P(), cache)
+    call = lambda tokens, cache: cached_attention(*tokens, cache)[0]
+    mesh = make_mesh("Auto", batch=2, heads=2)
+    step = jax.shard_map(call, mesh=mesh, in_specs=specs, out_specs=P("batch"), axis_names={"batch"})
+    with pytest.warns(FallbackWarning, match=r"along \('heads',\) does the same work") as caught:
+        jax.eval_shape(step, tokens, cache)
+    assert len(caught) == 1

@@ -73,7 +73,8 @@ def dense(query, key, value):
 @both_meshes
 @on_eight_devices
 def test_every_feature_with_whole_keys(kind):
-    sharded = over_queries(EVERYTHING, kind, ALL_THREE, bias=P(None, "heads", "sequence"))
+    by_head = dict.fromkeys(("alibi_slopes", "sinks"), P("heads"))
+    sharded = over_queries(EVERYTHING, kind, ALL_THREE, bias=P(None, "heads", "sequence"), **by_head)
     assert collectives(sharded.check_against_the_reference()) == {"all-reduce"}
     assert collectives(sharded.forward()) == set()
 
@@ -82,7 +83,9 @@ def test_every_feature_with_whole_keys(kind):
 @both_meshes
 @on_eight_devices
 def test_every_feature_with_gathered_keys(kind):
-    sharded = over_sequence(EVERYTHING, kind, {"sequence": 4, "heads": 2}, mask=P(None, None, None, "sequence"))
+    sharded = over_sequence(
+        EVERYTHING, kind, {"sequence": 4, "heads": 2}, mask=P(None, None, None, "sequence")
+    )
     assert "all-gather" in collectives(sharded.check_against_the_reference())
 
 
@@ -119,10 +122,11 @@ def test_vmap_and_checkpoint(kind):
 @pytest.mark.slow
 @on_eight_devices
 def test_tangents_are_divided_on_an_explicit_mesh_only():
-    tangent = lambda f: jax.jit(lambda *arrays: jax.jvp(f, arrays, arrays)[1])
+    tangent = lambda f: jax.jit(lambda *arrays: jax.jvp(f, arrays, arrays))
     ours = tangent(functools.partial(attend, forward_mode=True))
     arrays, placed = with_whole_keys(make_mesh("Explicit", sequence=4))
-    compiled, expected = ours.lower(*placed).compile(), tangent(dense)(*arrays)
+    compiled = ours.lower(*placed).compile()
+    expected = tangent(functools.partial(jax.nn.dot_product_attention, is_causal=True))(*arrays)
     assert_close(compiled(*placed), expected)
     assert collectives(compiled) == set()
     _, placed = with_whole_keys(make_mesh("Auto", sequence=4))

@@ -121,7 +121,10 @@ def test_a_mesh_with_two_kinds_of_axes(first):
 
     if first == "Manual":
         function = jax.shard_map(function, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
-    with jax.set_mesh(mesh), pytest.warns(FallbackWarning, match=r"along \('heads',\) does the same") as caught:
+    with (
+        jax.set_mesh(mesh),
+        pytest.warns(FallbackWarning, match=r"along \('heads',\) does the same") as caught,
+    ):
         gradients = jax.jit(gradient_of(function))(*placed)
     assert_close(gradients, jax.jit(gradient_of(attend))(*arrays))
     assert len(caught) == 1
