@@ -18,7 +18,7 @@ def on_mixed_mesh(mesh: Any) -> str | None:
         return None
     return (
         f"every device along {axes} does the same work, since a call cannot be divided over Auto axes beside "
-        "manual or Explicit ones. Make them Explicit, or add them to the shard_map"
+        "manual or Explicit ones. Put all axes in the shard_map, or make them all Explicit"
     )
 
 

@@ -119,6 +119,20 @@ def test_vmap_and_checkpoint(kind):
     assert collectives(compiled) == {"all-reduce"}
 
 
+@on_eight_devices
+def test_a_shard_map_leaves_an_explicit_sequence_divided():
+    mesh = make_mesh("Explicit", data=2, sequence=4)
+    arrays, placed = with_whole_keys(mesh, P("data", "sequence"))
+    # With `check_vma`, JAX gives the residuals of one `shard_map` inside another the wrong shapes.
+    by_batch = jax.shard_map(
+        attend, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}, check_vma=False
+    )
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(gradient_of(by_batch)).lower(*placed).compile()
+    assert_close(compiled(*placed), jax.jit(gradient_of(dense))(*arrays))
+    assert collectives(compiled) == {"all-reduce"}
+
+
 @pytest.mark.slow
 @on_eight_devices
 def test_tangents_are_divided_on_an_explicit_mesh_only():
