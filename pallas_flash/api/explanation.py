@@ -15,6 +15,7 @@ import numpy as np
 from pallas_flash.api import attention
 from pallas_flash.api.arguments import POSITIONS, decides_blocks
 from pallas_flash.api.call import Call
+from pallas_flash.api.every_pair import why_every_pair
 from pallas_flash.core import checks, plan
 from pallas_flash.core.config import Config, completed
 from pallas_flash.core.features.band import Band
@@ -47,6 +48,7 @@ class Explanation:
     tuned: tuple[str, ...] = ()
     _tuning_file: str | None = dataclasses.field(default=None, repr=False, compare=False)
     _count: Callable[[], int] = dataclasses.field(default=int, repr=False, compare=False)
+    _why_every_pair: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def flops(self) -> int:
         """The operations of the forward pass's two matmuls, which XLA's `cost_analysis` leaves out.
@@ -69,6 +71,7 @@ class Explanation:
         lines = [f"{self.implementation} on {self.device}" + f" ({tiles})" * bool(tiles)]
         lines += ["  forward pass on the decode kernel"] * self.decodes
         lines += [f"  {' and '.join(self.tuned)} pass as tuned in {self._tuning_file}"] * bool(self.tuned)
+        lines += [f"  evaluated on every pair: {self._why_every_pair}"] * bool(self._why_every_pair)
         return "\n".join(lines + [f"  not {name}: {reason}" for name, reason in self.refused.items()])
 
 
@@ -154,15 +157,17 @@ def _explain(call: Call, survey: Callable[[], jax.Array]) -> Explanation:
     found = {pass_name: lookup.find(route.backend, pass_name, share, options) for pass_name in keys.PASSES}
     winners = {pass_name: winner for pass_name, winner in found.items() if winner is not None}
     options = options._replace(config=functools.reduce(completed, winners.values(), options.config))
+    config = loading.configure(route.backend, share, options)
     return Explanation(
         implementation=route.backend,
         device=device,
-        config=loading.configure(route.backend, share, options),
+        config=config,
         refused=route.refused,
         decodes=route.decodes(share, options.config),
         tuned=tuple(winners),
         _survey=survey,
         _tuning_file=options.tuning.path,
+        _why_every_pair=why_every_pair(call.problem, route.backend, config),
     )
 
 

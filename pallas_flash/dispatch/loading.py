@@ -43,6 +43,11 @@ def decode() -> ModuleType:
     return importlib.import_module("pallas_flash.backends.gpu.decode")
 
 
+def packed_mask() -> ModuleType:
+    """How all families run a `mask_mod` that they cannot fuse."""
+    return importlib.import_module("pallas_flash.backends.gpu.common.user_functions.packed_mask")
+
+
 def configure(name: str, problem: Problem, options: Options) -> Config:
     """Completes the config, or raises ValueError if the backend cannot use it."""
     if reason := config_refusal(name, options.config):

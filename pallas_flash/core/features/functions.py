@@ -41,16 +41,16 @@ class Program:
 
     def _derivatives(self) -> Iterator[Any]:
         """A jaxpr does not show the rule of a `custom_vjp` or `custom_jvp`, but its derivatives do."""
-        floats = tuple(n for n, x in enumerate(self._inputs) if jnp.issubdtype(x.dtype, jnp.floating))
+        floats = tuple(n for n, x in enumerate(self.inputs) if jnp.issubdtype(x.dtype, jnp.floating))
         first = jax.grad(self, floats)
         second = jax.grad(lambda *inputs: sum(x.sum(dtype=float) for x in first(*inputs)), floats)
         for derivative in (first, second):
             # A function need not have derivatives. Whoever asks for one gets the error.
             with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-                yield _content(jax.make_jaxpr(derivative)(*self._inputs))
+                yield _content(jax.make_jaxpr(derivative)(*self.inputs))
 
     @property
-    def _inputs(self) -> list[jax.ShapeDtypeStruct]:
+    def inputs(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in self.jaxpr.invars]  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
@@ -70,7 +70,7 @@ class Program:
     def derivative(self) -> "Program":
         """The derivative by the first scalar argument."""
         with jax.enable_x64(self._has_x64):  # Kernels ask for it while they are traced in 32 bits.
-            traced = jax.make_jaxpr(jax.grad(self, argnums=self.num_captures))(*self._inputs)
+            traced = jax.make_jaxpr(jax.grad(self, argnums=self.num_captures))(*self.inputs)
         jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)
         return Program(jaxpr, self.num_captures, self.source)
 
@@ -83,9 +83,13 @@ class UserFunction:
 
     def broadcast(self, rank: int, *arguments: Array) -> Array:
         """Evaluates the function over arguments of `rank` axes that broadcast against each other."""
-        inputs = [jnp.expand_dims(capture.values, range(rank - 3, rank)) for capture in self.captures]
+        return self.map(self.program, rank - 3, rank, *arguments)
+
+    def map(self, function: Callable[..., Array], batch_rank: int, rank: int, *arguments: Array) -> Array:
+        """Maps `function(*captures, *arguments)` over `rank` leading axes, of which the batch's come first."""
+        inputs = [jnp.expand_dims(capture.values, range(batch_rank, rank)) for capture in self.captures]
         inputs += [jnp.expand_dims(x, range(rank - jnp.ndim(x))) for x in arguments]
-        return _map_leading_axes(self.program, rank, inputs)
+        return _map_leading_axes(function, rank, inputs)
 
 
 def functions_in(tree: Any) -> list[UserFunction]:

@@ -14,9 +14,8 @@ from pallas_flash.core.features.functions import UserFunction
 from pallas_flash.core.features.masks import Mask, classify
 from pallas_flash.core.operands import Shape, pytree
 from pallas_flash.core.tile import ArrayTile, Tile
-
-# On how many scores the function is evaluated at once, outside a kernel.
-SURVEY_SIZE = 1 << 26
+from pallas_flash.core.verdicts.grid import Grid
+from pallas_flash.core.verdicts.search import SURVEY_SIZE, Search
 
 
 @pytree
@@ -35,6 +34,15 @@ class FunctionMask(Mask):
         return tile.call(self.function, *self.coordinates.of(tile))
 
     def verdicts(self, shape: Shape, block: tuple[int, int]) -> Array:
+        search = self.search(shape, block)
+        if search.is_worthwhile() and search.obstacle() is None:
+            return search.verdicts(lambda: self.verdicts_from_every_pair(shape, block))
+        return self.verdicts_from_every_pair(shape, block)
+
+    def search(self, shape: Shape, block: tuple[int, int]) -> Search:
+        return Search(self.function, self.coordinates, shape, Grid.of(shape, block))
+
+    def verdicts_from_every_pair(self, shape: Shape, block: tuple[int, int]) -> Array:
         """Evaluates the function everywhere, a few rows of blocks at a time."""
         *_, num_queries, num_keys = shape
 

@@ -18,23 +18,24 @@ from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.common.user_functions import arithmetic, functions
 from pallas_flash.core.features.coordinates import Coordinates
 from pallas_flash.core.features.functions import equations_in, trace_function
-from pallas_flash.core.features.mask_mod import SURVEY_SIZE, FunctionMask
+from pallas_flash.core.features.mask_mod import FunctionMask
 from pallas_flash.core.features.masks import Mask
 from pallas_flash.core.operands import Capture, Shape
 from pallas_flash.core.problem import Rules
 from pallas_flash.core.tile import ArrayTile
+from pallas_flash.core.verdicts.search import SURVEY_SIZE
 
 MOST_BYTES = 2 << 30
 
 
 def rules_for_kernel(rules: Rules, batch_shape: Shape) -> Rules:
     shape = (*batch_shape, 1, rules.band.num_queries, rules.band.num_keys)
-    masks = tuple(_packed(mask, shape) if _why_packed(mask) else mask for mask in rules.masks)  # type: ignore[arg-type]
+    masks = tuple(_packed(mask, shape) if why_packed(mask) else mask for mask in rules.masks)  # type: ignore[arg-type]
     return operands.for_kernel(dataclasses.replace(rules, masks=masks))
 
 
 def refusal(mask: Mask, shape: Shape) -> str | None:
-    if not isinstance(mask, FunctionMask) or not (reason := _why_packed(mask)):
+    if not isinstance(mask, FunctionMask) or not (reason := why_packed(mask)):
         return None
     leading = [x.shape[:-2] for x in jax.tree.leaves(mask.coordinates)]
     size = math.prod(jnp.broadcast_shapes(*leading)) * shape[-2] * shape[-1] // 8
@@ -43,7 +44,7 @@ def refusal(mask: Mask, shape: Shape) -> str | None:
     return f"{reason}, and a bit for each score would take {size} bytes (the most is {MOST_BYTES})"
 
 
-def _why_packed(mask: Mask) -> str | None:
+def why_packed(mask: Mask) -> str | None:
     if not isinstance(mask, FunctionMask):
         return None
     names = list(_roundings(mask.function.program.jaxpr))
