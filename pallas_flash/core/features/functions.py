@@ -86,7 +86,7 @@ class UserFunction:
         return self.map(self.program, rank - 3, rank, *arguments)
 
     def map(self, function: Callable[..., Array], batch_rank: int, rank: int, *arguments: Array) -> Array:
-        """Maps `function(*captures, *arguments)` over `rank` leading axes, of which the batch's come first."""
+        """Maps `function(*captures, *arguments)` over `rank` leading axes, the batch's first."""
         inputs = [jnp.expand_dims(capture.values, range(batch_rank, rank)) for capture in self.captures]
         inputs += [jnp.expand_dims(x, range(rank - jnp.ndim(x))) for x in arguments]
         return _map_leading_axes(function, rank, inputs)

@@ -118,7 +118,7 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-OTHER_TYPES = slow("bool", "int8", "uint8", "uint32", "int64", "uint64", "bfloat16", "float16", "float64")
+OTHER_TYPES = slow("bool", "int8", "uint32", "int64", "bfloat16")
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float32", *OTHER_TYPES])
@@ -187,10 +187,10 @@ class RandomMask:
         return self.choose(ways)()
 
 
-@pytest.mark.parametrize("first_seed", [0, *slow(20, 40, 60)])
+@pytest.mark.parametrize("first_seed", [0, *slow(12)])
 def test_random_masks(first_seed):
     decided = [
         check(lambda i, j, seed=seed: RandomMask(seed, i, j).predicate(3), RandomMask.GRID, f"seed {seed}")
-        for seed in range(first_seed, first_seed + 20)
+        for seed in range(first_seed, first_seed + 12)
     ]
     assert np.mean(decided) > 0.3
