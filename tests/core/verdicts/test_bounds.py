@@ -126,7 +126,7 @@ def test_each_operation(dtype):
     check_on_tables(operations_on(dtype), dtype)
 
 
-@pytest.mark.parametrize("dtype", ["int32", *slow("float32"), *OTHER_TYPES])
+@pytest.mark.parametrize("dtype", ["int32", "float32", *OTHER_TYPES])
 def test_each_conversion(dtype):
     targets = ["bool", "int8", "uint16", "int32", "uint32", "bfloat16", "float16", "float32"]
     targets += ["int64", "uint64"] * dtype.endswith("64")
