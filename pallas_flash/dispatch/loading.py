@@ -38,14 +38,14 @@ def backend(name: str) -> Backend:
     return xla if name == "xla" else importlib.import_module(f"pallas_flash.backends.gpu.{name}").BACKEND
 
 
-def decode() -> ModuleType:
-    """The kernel for few queries, which all families share."""
-    return importlib.import_module("pallas_flash.backends.gpu.decode")
-
-
 def packed_mask() -> ModuleType:
     """How all families run a `mask_mod` that they cannot fuse."""
     return importlib.import_module("pallas_flash.backends.gpu.common.user_functions.packed_mask")
+
+
+def decode() -> ModuleType:
+    """The kernel for few queries, which all families share."""
+    return importlib.import_module("pallas_flash.backends.gpu.decode")
 
 
 def configure(name: str, problem: Problem, options: Options) -> Config:
