@@ -50,6 +50,7 @@ class Explanation:
     tuned: tuple[str, ...] = ()
     _tuning_file: str | None = dataclasses.field(default=None, repr=False, compare=False)
     _count: Callable[[], int] = dataclasses.field(default=int, repr=False, compare=False)
+    _remarks: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)
     _why_every_pair: str | None = dataclasses.field(default=None, repr=False, compare=False)
     _sharding: Summary = dataclasses.field(default=Summary(), repr=False)
 
@@ -82,7 +83,7 @@ class Explanation:
     def __str__(self) -> str:
         tiles = ", ".join(f"{name}={size}" for name, size in dataclasses.asdict(self.config).items() if size)
         lines = [f"{self.implementation} on {self.device}" + f" ({tiles})" * bool(tiles)]
-        lines += ["  forward pass on the decode kernel"] * self.decodes
+        lines += [f"  {remark}" for remark in self._remarks]
         lines += [f"  {' and '.join(self.tuned)} pass as tuned in {self._tuning_file}"] * bool(self.tuned)
         lines += self._sharding.lines()
         lines += [f"  evaluated on every pair: {self._why_every_pair}"] * bool(self._why_every_pair)
@@ -185,6 +186,9 @@ def _explain(call: Call, survey: Callable[[], jax.Array], inputs: tuple[Any, ...
         _survey=survey,
         _tuning_file=options.tuning.path,
         _sharding=summarize(call.problem, call.split, options, inputs),
+        _remarks=tuple(
+            f"{name} pass {x}" for name in keys.PASSES for x in route.remarks(name, share, options.config)
+        ),
         _why_every_pair=why_every_pair(call.problem, route.backend, config),
     )
 

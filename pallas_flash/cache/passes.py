@@ -114,8 +114,9 @@ def _attend(problem: CachedProblem, route: Route) -> Array:
     group_size = query.shape[2] // pages.keys.shape[2]
     if pages.keys.dtype == query.dtype and not decode.has_few_queries(query.shape[1], group_size):
         fields = query, pages.keys, pages.values, problem.placed_rules, problem.precision
+        options = route.options._replace(batch_invariant=problem.batch_invariant)
         if pages.table is None:
-            return backend.forward(Problem(*fields), route.options).output
+            return backend.forward(Problem(*fields), options).output
         if getattr(backend, "reads_pages", False):
-            return backend.forward(PagedProblem(*fields, pages.table), route.options).output
+            return backend.forward(PagedProblem(*fields, pages.table), options).output
     return decode.attend_to_cache(problem, route.options.target)

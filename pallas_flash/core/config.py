@@ -98,3 +98,5 @@ class Options(NamedTuple):
     returns_residual: bool = True
     tuning: Tuning = Tuning()
     is_proven: bool = False  # Whether `check` has passed on this kind of card, which `jit` must see too.
+    batch_invariant: bool = False  # Whether a sequence's sums may not depend on the rest of the batch.
+    has_all_keys: bool = True  # Not in a ring's backward pass, whose result is of other devices' keys too.

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_flash.core.features.masks import EMPTY, FULL, PARTIAL
@@ -30,6 +31,14 @@ def survey(problem: Problem, block_q: int, block_kv: int) -> Array:
     for mask in problem.rules.masks:
         verdicts = jnp.minimum(verdicts, mask.verdicts(problem.score_shape, (block_q, block_kv)))
     return verdicts
+
+
+def with_every_row_visited(verdicts: Array) -> Array:
+    """Makes one block partial in each row that has only empty ones. Those blocks lie along the diagonal."""
+    rows, columns = verdicts.shape[-2:]
+    chosen = (np.arange(rows) * columns // rows).astype(np.int32).reshape(*[1] * (verdicts.ndim - 2), -1, 1)
+    is_chosen = lax.broadcasted_iota(jnp.int32, verdicts.shape, verdicts.ndim - 1) == chosen
+    return jnp.where(is_chosen & (verdicts == EMPTY).all(-1, keepdims=True), PARTIAL, verdicts)
 
 
 class BlockLists(NamedTuple):

@@ -26,6 +26,7 @@ def refusal(name: str) -> str | None:
         private.verify()
         backend(name)
         decode()
+        short()
     except Exception as error:  # Importing runs JAX's code, and ours against it, which may raise anything.
         return (
             f"its kernels cannot be imported under JAX {jax.__version__} ({type(error).__name__}: {error}), "
@@ -46,6 +47,11 @@ def packed_mask() -> ModuleType:
 def decode() -> ModuleType:
     """The kernel for few queries, which all families share."""
     return importlib.import_module("pallas_flash.backends.gpu.decode")
+
+
+def short() -> ModuleType:
+    """The kernels for few queries and few keys, which all families share."""
+    return importlib.import_module("pallas_flash.backends.gpu.short")
 
 
 def configure(name: str, problem: Problem, options: Options) -> Config:

@@ -16,7 +16,7 @@ from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wa
 from pallas_flash.dispatch import devices, loading
 from pallas_flash.dispatch.loading import BACKENDS, KERNELS
 from pallas_flash.dispatch.target import Destination, target_of
-from pallas_flash.dispatch.tuning import checked, lookup
+from pallas_flash.dispatch.tuning import checked, keys, lookup
 
 _UNPROVEN = (
     "its kernels have never run on this kind of card, so they run only when named, or once "
@@ -83,16 +83,41 @@ class Route:
         """Whether the backend leaves the forward pass to the decode kernel."""
         return self.backend in KERNELS and loading.decode().suits(problem, config)
 
+    def is_short(self, pass_name: str, problem: Problem, config: Config) -> bool:
+        """Whether it leaves a pass to the kernels for short sequences. Tile sizes are for its own kernels."""
+        return (
+            self.backend in KERNELS
+            and loading.short().suits(problem)
+            and not keys.fields_of(config, pass_name)
+        )
+
+    def remarks(self, pass_name: str, problem: Problem, config: Config) -> list[str]:
+        """How a pass runs, beyond the sizes of its tiles."""
+        if self.backend not in KERNELS:
+            return []
+        if pass_name == "forward" and self.decodes(problem, config):
+            return ["on the decode kernel"]
+        if self.is_short(pass_name, problem, config):
+            return ["on the kernel for short sequences"]
+        return self._kernels(pass_name, problem, config).remarks(
+            pass_name, problem, self.options._replace(config=config)
+        )
+
+    def _kernels(self, pass_name: str, problem: Problem, config: Config) -> Any:
+        if pass_name == "forward" and self.decodes(problem, config):
+            return loading.decode()
+        return loading.short() if self.is_short(pass_name, problem, config) else loading.backend(self.backend)
+
     # In these two, `problem` is one device's share, for which the tuning file may have a winner.
 
     def forward(self, problem: Problem) -> Result:
         options = lookup.tuned(self.backend, "forward", problem, self.options)
-        kernels = loading.decode() if self.decodes(problem, options.config) else loading.backend(self.backend)
-        return kernels.forward(problem, options)
+        return self._kernels("forward", problem, options.config).forward(problem, options)
 
     def backward(self, problem: Problem, result: Result, cotangents: Cotangents, wanted: Wanted) -> Gradients:
         options = lookup.tuned(self.backend, "backward", problem, self.options)
-        run = functools.partial(loading.backend(self.backend).backward, options=options, wanted=wanted)
+        kernels = self._kernels("backward", problem, options.config)
+        run = functools.partial(kernels.backward, options=options, wanted=wanted)
         if problem.rules.quantization is None:
             return run(problem, result, cotangents)
         return quantization.backward(run, problem, result, cotangents)
@@ -129,6 +154,10 @@ def is_proven(target: Target) -> bool:
 
 def _candidates(problem: Problem, options: Options, wanted: Wanted) -> list[str]:
     named = options.implementation
+    if (
+        named is None and problem.rules.band.num_keys == 1
+    ):  # Nothing is left of the matmuls, and XLA fuses the rest.
+        return ["xla"]
     if named is None or named == "pallas":
         # Other GPUs' users need not hear why those kernels are passed over.
         is_blackwell = devices.blackwell_refusal(options.target) is None or private.is_interpreting()

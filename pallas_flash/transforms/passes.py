@@ -125,7 +125,10 @@ class Backward(Pass):
             return self._loop(self.run, *arguments)
         if self.stands_in and keeps_maximum(problem, self.route):
             result = _kept_as(result, apart=True)
-        return self.placement.run_backward(problem, result, cotangents, self.route, self.wanted)
+        route = dataclasses.replace(
+            self.route, options=self.route.options._replace(has_all_keys=not self.is_part)
+        )
+        return self.placement.run_backward(problem, result, cotangents, route, self.wanted)
 
     def off_gpu(self) -> Pass:
         return dataclasses.replace(self, route=self.route.off_gpu())

@@ -25,8 +25,8 @@ from tests.support.inputs import (
 )
 
 SEEDS = int(os.environ.get("PALLAS_FLASH_TEST_SEEDS", "24"))
-# See "Where dQ is less accurate" in docs/accuracy.md.
-KNOWN = {22: pytest.mark.xfail(reason="two keys: delta's rounding gives dK 1.02 times the allowed error")}
+# On the portable backend. See "Where dQ is less accurate" in docs/accuracy.md.
+KNOWN = {"seed-22": "two keys: delta's rounding gives dK 1.02 times the allowed error"}
 
 
 def random_shape(rng, max_length, max_rows):
@@ -81,10 +81,10 @@ def random_features(rng, B, T, S):
     }
 
 
-def random_case(seed, marks, max_length=600, max_rows=4096):
+def random_case(seed, marks, max_length=600, max_rows=4096, decodes=0.25):
     rng = random.Random(seed)
     shape = random_shape(rng, max_length, max_rows)
-    if rng.random() < 0.25:  # For the decode kernel.
+    if rng.random() < decodes:  # For the decode kernel.
         shape |= {"T": rng.randint(2, 8), "S": max(shape["S"], 140)}
     options = random_features(rng, shape["B"], shape["T"], shape["S"])
     return Case(
@@ -102,12 +102,15 @@ def random_case(seed, marks, max_length=600, max_rows=4096):
 
 @quick(xla=["seed-0", "seed-1"], hopper=["seed-small-0"], ampere=["seed-small-0"])
 @over(
-    *(random_case(seed, KNOWN.get(seed, ())) for seed in range(SEEDS)),
+    *(random_case(seed, ()) for seed in range(SEEDS)),
+    *(random_case(f"short-{seed}", (), max_length=64, decodes=0) for seed in range(SEEDS // 3)),
     *(
         random_case(f"small-{seed}", runs_on(Place.INTERPRETER), max_length=260, max_rows=384)
         for seed in range(2)
     ),
 )
-def test_random_case(case, backend):
+def test_random_case(case, backend, request):
+    if case.name in KNOWN and not backend.is_fused:
+        request.applymarker(pytest.mark.xfail(reason=KNOWN[case.name]))
     print(case)
     harness.check(case, backend)

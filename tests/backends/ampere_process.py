@@ -32,6 +32,8 @@ class Training(NamedTuple):
     @property
     def kernels(self):
         """Those that multiply."""
+        if self.arrays[0].shape[1] <= 64:
+            return ["short_forward", "short_backward"]
         operand = ["operand_gradient"] * ("bias" in self.options.get("trained", {}))
         return ["forward_mma", "backward_mma", *operand]
 
@@ -94,6 +96,9 @@ VARIANTS = {
     "72": Training(inputs(LENGTH, 72), CAUSAL),
     "192-128": Training(inputs(LENGTH, 192, 128), CAUSAL),
     "32-256": Training(inputs(LENGTH, 32, 256), CAUSAL),
+    "one-tile": Training(inputs(128, 64), {}),
+    "short-2": Training(inputs(2, 128), CAUSAL),
+    "short-bias": Training(inputs(49, 128), {"trained": {"bias": array(1, 16, 49, 49)}}),
 }
 CALLS = ROWS | DECODING | VARIANTS
 

@@ -50,7 +50,7 @@ def compile_training(arrays, trained=None, traced=None, **options):
     return compile_for_h100(step, *arrays, trained or {}, traced or {})
 
 
-def assert_clean(report, kernels=("forward", "backward", "query_gradient")):
+def assert_clean(report, kernels=("forward", "backward")):
     assert all(any(f"flash_{kernel}" in name for name in report.spill_bytes) for kernel in kernels)
     assert "wgmma.mma_async" in report.ptx and "cp.async.bulk.tensor" in report.ptx
     assert not report.serialized, "ptxas made a wgmma synchronous"
@@ -64,19 +64,24 @@ TABLE_CASES = {
     "64-short": (inputs(1000, 64, dtype=jnp.float16), {}),
     "64-short-causal": (inputs(1000, 64, heads=20), CAUSAL),
     "64-tiny": (inputs(197, 64, heads=20), {}),
-    "64-capped": (inputs(2048, 64), CAPPED),
+    "64-capped": (inputs(4096, 64), CAPPED),
     "64-function": (inputs(2048, 64), {"mask_mod": lambda b, h, i, j: (i - j) % 512 < 256}),
+    "64-bias": (inputs(2048, 64), {"trained": {"bias": array(1, 16, 2048, 2048)}}),
+    "32-bias": (inputs(384, 32, heads=64), {"trained": {"bias": array(1, 64, 384, 384)}}),
+    "72-short": (inputs(256, 72, heads=64), {}),
     "128-long": (inputs(8192, 128), CAUSAL),
     "128-window": (inputs(4097, 128), {"local_window_size": (1024, 0)}),
     "128-capped": (inputs(4096, 128), CAPPED),
     "192-128": (inputs(4096, 192, 128), CAUSAL),
     "256": (inputs(4096, 256), CAUSAL),
 }
+# The cases above have fingerprints too.
+EVERY_ROW = TABLE_CASES | {"64-short-capped": (inputs(512, 64), CAPPED)}
 
 
-@pytest.mark.parametrize("name", TABLE_CASES)
+@pytest.mark.parametrize("name", EVERY_ROW)
 def test_table_row(name):
-    arrays, options = TABLE_CASES[name]
+    arrays, options = EVERY_ROW[name]
     assert_clean(compile_training(arrays, **options))
 
 
@@ -85,10 +90,11 @@ def test_those_cases_reach_every_row(monkeypatch):
     for name in ("_forward_tiles", "_backward_tiles"):
         original = getattr(configs, name)
         monkeypatch.setattr(configs, name, lambda row, *rest, f=original: reached.add(row) or f(row, *rest))
-    for arrays, options in TABLE_CASES.values():
+    for arrays, options in EVERY_ROW.values():
         with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(absent_h100s(), ("gpu",)).abstract_mesh):
-            pallas_flash.explain(*arrays[:3], implementation="hopper", **options)
-    rows = {row.tiles for row in [*configs.FORWARD, *configs.BACKWARD]}
+            static = {name: x for name, x in options.items() if name != "trained"}
+            pallas_flash.explain(*arrays[:3], implementation="hopper", **static, **options.get("trained", {}))
+    rows = {row.tiles for row in [*configs.FORWARD, *configs.BACKWARD, *configs.BRIEF_BACKWARD]}
     assert reached == rows | {configs.LOPSIDED_BACKWARD}
 
 
@@ -177,6 +183,12 @@ def test_unsigned_64_bit_constants_lower():
     )
     with jax.enable_x64():
         assert "mosaic_gpu" in lower_for("sm_90", attend, *inputs(256, 64)[:3]).as_text()
+
+
+@pytest.mark.parametrize("shape", [(1001, 17, 128, 16), (256, 128, 12, 64)])
+def test_one_tile_of_keys_needs_no_workspace(shape):
+    arrays = [array(*shape)] * 4
+    assert compile_training(arrays).compiled.memory_analysis().temp_size_in_bytes <= arrays[0].size // 2
 
 
 def test_inputs_reach_the_kernels_without_copies():

@@ -28,7 +28,7 @@ LARGER_BUDGETS = {("sm_90", "128", "forward_mma"): 96, ("sm_100", "decode-256", 
 WITH_VARIANTS = ("sm_80", "sm_86", "sm_120")
 QUICK = {
     "sm_80": ("128", "64-bias", "256", "decode-paged"),
-    "sm_86": ("128", "192"),
+    "sm_86": ("128", "192", "short-bias"),
     "sm_120": ("64",),
 }
 

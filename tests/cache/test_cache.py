@@ -44,6 +44,7 @@ ON_HARDWARE = [
     Step("head-8-full", (99, 0), H=8, capacity=100),
     Step("fp8-float16", LONG, H=48, page_size=16, dtype=jnp.float16, cache_dtype=FP8),
     Step("long-invariant", (20_000, 5), options={"batch_invariant": True}),
+    Step("chunk-in-parts", (6000, 0, 100), (70, 3, 0), T=70, page_size=16),
     Step("prefill-large-pages", (300, 0), (100, 290), T=290, H=256, page_size=256),
     Step("prefill-packed-heads", (150, 0) * 4, (300, 131) * 4, T=300, N=24, K=8, H=128, page_size=16),
 ]
@@ -157,9 +158,16 @@ def test_batch_invariant_bits(backend):
 
 
 @hardware_only
-def test_batch_invariant_bits_in_prefill(backend):
-    """Four sequences have enough tiles for the forward kernel to prefer taller ones, and one has not."""
-    (query, _, _), cache, _ = Step("", (800, 900, 768, 1000), T=768, N=32, capacity=2048).draw()
+@over(
+    [
+        Step("taller-tiles", (800, 900, 768, 1000), T=768, N=32, capacity=2048),
+        Step("taller-tiles-80", (800, 900, 768, 1000), T=768, N=32, H=80, capacity=2048),
+        Step("keys-in-parts", (9000, 100) * 2, T=70, N=32),
+    ]
+)
+def test_batch_invariant_bits_in_prefill(step, backend):
+    """One sequence has so few tiles that the forward kernel would divide its work otherwise than for four."""
+    (query, _, _), cache, _ = step.draw()
     call = caches.stepper(backend, batch_invariant=True)
     together, _ = call(query, None, None, cache)
     alone, _ = call(query[:1], None, None, jax.tree.map(lambda x: x[:1], cache))

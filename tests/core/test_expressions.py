@@ -35,7 +35,7 @@ EXACTLY = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_experimental_ynn_fusion_type": "",  # That library's `max` and `min` drop NaN.
 }
-SMALL_TILES = pallas_flash.Config(block_kv=64)
+SMALL_TILES = pallas_flash.Config(block_kv=64, backward_block_kv=128)  # Without, the short kernels would run.
 # Of an operation that rounds, in units of its dtype's epsilon. XLA's own functions are off by as many.
 ULPS = {"float16": 2, "bfloat16": 2, "float32": 8, "float64": 64}
 
@@ -182,6 +182,15 @@ def test_values_when_decoding(seed, backend):
 
 @hardware_only
 @pytest.mark.parametrize("seed", SEEDS[::3])
+def test_values_and_slopes_in_the_short_kernels(seed, backend):
+    if backend.name != backend.preferred:
+        pytest.skip("all backends share these kernels")
+    Trial(6000 + seed, backend).check_values()
+    check_slopes(Trial(4000 + seed, backend, through_score=True))
+
+
+@hardware_only
+@pytest.mark.parametrize("seed", SEEDS[::3])
 def test_values_in_fp8(seed, backend):
     if backend.name != "hopper":
         pytest.skip("has no FP8 kernel")
@@ -191,8 +200,11 @@ def test_values_in_fp8(seed, backend):
 @kernels_only
 @pytest.mark.parametrize("seed", SEEDS)
 def test_slopes(seed, backend):
+    check_slopes(Trial(4000 + seed, backend, through_score=True), config=SMALL_TILES)
+
+
+def check_slopes(trial, **options):
     """The kernel of an operand's gradient gives them in float32, and dQ gives them in bfloat16."""
-    trial = Trial(4000 + seed, backend, through_score=True)
     chosen = [x for x in trial.expressions if x.dtype in FLOATS]
     as_score = lambda x: lambda *arguments: x.evaluate(*arguments).astype("float32")
 
@@ -202,9 +214,7 @@ def test_slopes(seed, backend):
 
     @jax.jit
     def slopes(bias, query):
-        residuals, pull_back = jax.vjp(
-            lambda *x: trial.residuals(score_mod, *x, config=SMALL_TILES), bias, query
-        )
+        residuals, pull_back = jax.vjp(lambda *x: trial.residuals(score_mod, *x, **options), bias, query)
         d_bias, d_query = pull_back(jnp.ones_like(residuals))
         return jnp.diagonal(d_bias, axis1=2, axis2=3).swapaxes(0, 1), jnp.moveaxis(d_query[..., 0], 2, 0)
 

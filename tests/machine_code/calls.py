@@ -66,6 +66,19 @@ def many_operations(score, batch, head, i, j):
 ROTARY = {"rotary": pallas_flash.Rotary()}
 FLOAT32 = Training(inputs(LENGTH, 128, dtype=jnp.float32), CAUSAL)
 
+
+def crossed(queries, keys, head_size, batch=1):
+    query, key = (array(batch, length, 4, head_size) for length in (queries, keys))
+    return [query, key, key, query]
+
+
+SHORT = {
+    "short-16": Training(inputs(16, 64), CAUSAL),
+    "short-49-bias": Training(inputs(49, 32), {"trained": {"bias": array(1, 16, 49, 49)}}),
+    "few-keys": Training(crossed(4096, 77, 64), {}),
+    "few-queries": Training(crossed(64, 16384, 64), {}),
+}
+
 # The table's rows cover the forward kernel's three schedules: overlapped ("128-window"), waiting early
 # ("64-long") and, under "paged-prefill", waiting late.
 HOPPER = {
@@ -111,9 +124,9 @@ BLACKWELL = {
 CALLS = {
     f"{place}/{name}": call
     for place, calls in {
-        "sm_90/hopper": HOPPER | DECODE | MORE_DECODE,
-        "sm_90/ampere": AMPERE | MORE_AMPERE,
-        "sm_80/ampere": AMPERE | DECODE,
+        "sm_90/hopper": HOPPER | DECODE | MORE_DECODE | SHORT,
+        "sm_90/ampere": AMPERE | MORE_AMPERE | {name: SHORT[name] for name in ("few-keys", "few-queries")},
+        "sm_80/ampere": AMPERE | DECODE | {"short-49-bias": SHORT["short-49-bias"]},
         "sm_100/blackwell": BLACKWELL,
     }.items()
     for name, call in calls.items()

@@ -44,6 +44,14 @@ class Band:
         return self.left is not None or self.right is not None
 
     @property
+    def shows_each_query_a_key(self) -> bool:
+        """Whatever the values of its arrays."""
+        if any(x is not None for x in (self.offset, self.query_lengths, self.key_lengths)):
+            return False
+        reaches_back = self.left is None or self.left >= max(self.num_queries - self.num_keys, 0)
+        return reaches_back and (self.right or 0) >= 0
+
+    @property
     def typical_keys(self) -> int:
         """Roughly how many keys a query sees, judging by what is known while tracing."""
         if self.left is not None and self.right is not None:

@@ -1,6 +1,7 @@
 """What a mask that depends on data is: a predicate for each score, and a verdict for each block."""
 
 import abc
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,6 +14,8 @@ EMPTY, PARTIAL, FULL = 0, 1, 2
 
 
 class Mask(Feature, abc.ABC):
+    is_local: ClassVar[bool] = False  # Whether a query usually sees few keys, however long the sequence.
+
     @abc.abstractmethod
     def visible(self, tile: Tile) -> Array:
         """Which scores attend. The mask's operands have been read on `tile`."""

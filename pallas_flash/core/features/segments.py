@@ -23,6 +23,7 @@ class Segments(Mask):
     key_ids: Array
     argument = "segment_ids"
     fits_a_ring = True
+    is_local = True
 
     @classmethod
     def read(cls, given: Any, call: Reader) -> Iterator[Self]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_flash.core.features.scores import Scores
-from pallas_flash.core.numerics.softmax import LOG2E, power_of_two
+from pallas_flash.core.numerics.softmax import LOG2E, Rows, power_of_two
 from pallas_flash.core.operands import sum_to_shape, with_leaves
 from pallas_flash.core.problem import Cotangents, Problem, Result, Rules, Wanted
 from pallas_flash.core.tile import Tile
@@ -26,7 +26,7 @@ class RowTerms(NamedTuple):
     """For each query, `[*batch, N, T]`. A row that sees nothing has an infinite `log2_sum` and no `delta`."""
 
     log2_sum: Array
-    delta: Array
+    delta: Any
     maximum: Array | None
 
 
@@ -39,6 +39,14 @@ def row_terms(problem: Problem, result: Result, cotangents: Cotangents) -> RowTe
         maximum /= descale[..., 0] if descale.ndim else descale
     delta = jnp.where(statistics.log_sum_exp == -jnp.inf, 0, _delta(result, cotangents))
     return RowTerms(jnp.where(is_empty, jnp.inf, log_sum * LOG2E), delta, maximum)
+
+
+def without_output(terms: RowTerms, result: Result, cotangents: Cotangents) -> RowTerms:
+    """Leaves the output's share of delta to `Recomputed.delta`. What remains, if any, is the residual's."""
+    if cotangents.log_sum_exp is None:
+        return terms._replace(delta=None)
+    is_empty = result.statistics.log_sum_exp == -jnp.inf
+    return terms._replace(delta=jnp.where(is_empty, 0, -cotangents.log_sum_exp))
 
 
 def sink_gradient(problem: Problem, result: Result, cotangents: Cotangents) -> Array:
@@ -65,6 +73,18 @@ class Recomputed(NamedTuple):
     hide: Hide
     weights: Array
     through_features: PullBack
+
+    def delta(self, d_weights: Array, rows: Rows) -> Array:
+        """`rowsum(P dP)`, for a tile with all the keys. It equals `rowsum(O dO)` before O is rounded."""
+        dropout = self.tile.read(self.rules.dropout)
+        if dropout is not None:
+            d_weights = jnp.where(dropout.keeps(), d_weights * dropout.gain, 0)
+        weights, products = self.hide((self.weights, self.weights * d_weights))
+        delta = rows.sum(rows.partial_sum(products))
+        if self.rules.sinks is None:  # The weights would then sum to 1, but for the log-sum-exp's rounding.
+            total = rows.sum(rows.partial_sum(weights))
+            delta = jnp.where(total == 0, 0, delta / total)
+        return rows.spread(delta, d_weights)
 
     def gradient(self, d_weights: Array, delta: Array) -> TileGradient:
         """The mask comes last, so nothing that a feature makes of a hidden score survives."""

@@ -32,6 +32,13 @@ class Rows(Protocol):
     def spread(self, row_values: Array, like: Array) -> Array: ...
 
 
+class SummedRows:
+    """For `OnlineSoftmax.finish` alone, where each row's sum is complete."""
+
+    def sum(self, total: Array) -> Array:
+        return total
+
+
 class Running(NamedTuple):
     maximum: Array
     total: Array
@@ -106,6 +113,11 @@ class OnlineSoftmax(NamedTuple):
         head = lax.slice(exponents, (0, 0), (len(exponents), split))
         tail = lax.slice(exponents, (0, split), exponents.shape)
         return jnp.concatenate([polynomial_exp2(head), jnp.exp2(tail)], axis=-1)
+
+
+def rebase(maximum: Array, joint_maximum: Array, factor: Array | float, unbounded: bool) -> Array:
+    """What rescales the sums of a part of a row to a larger maximum. `factor` is that of the scores."""
+    return jnp.exp2((maximum - joint_maximum) * (factor * LOG2E if unbounded else 1.0))
 
 
 def power_of_two(factor: Array | float) -> Array | float:

@@ -46,6 +46,9 @@ CASES = (
     Case("window and lengths", (2, 300, 300, 1, 1, 80), options={"local_window_size": (90, 20), **_LENGTHS}),
     Case("segments, bias and soft cap", (1, 384, 384, 1, 1, 128), options=_FEATURES),
     Case("one query", (2, 1, 700, 4, 1, 128), only=KERNELS),
+    Case("short sequences", (9, 21, 30, 3, 3, 32), options={"is_causal": True}, only=KERNELS),
+    Case("keys in parts", (1, 70, 4000, 1, 1, 64), only=KERNELS),
+    Case("queries in parts", (1, 4000, 77, 1, 1, 64), only=KERNELS),
     Case("more tiles than multiprocessors", (8, 512, 384, 24, 24, 64), only=KERNELS),
     Case(
         "two-CTA backward",

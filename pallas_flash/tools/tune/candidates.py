@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pallas_flash.backends.xla.configs import even_block
 from pallas_flash.core.config import Config, Options
 from pallas_flash.core.problem import Problem
-from pallas_flash.dispatch import loading
+from pallas_flash.dispatch import Route, loading
 from pallas_flash.dispatch.tuning import keys
 
 # By the largest head size: (block_q, block_kv, num_stages) forward, and (block_q, block_kv) backward.
@@ -110,6 +110,8 @@ def _evened(sizes: tuple[int, ...], problem: Problem, steps: tuple[int, ...]) ->
 
 def _describe(backend: str, pass_name: str, problem: Problem, options: Options) -> str:
     """Raises ValueError if the backend refuses the config."""
+    if (route := Route(backend, options)).is_short(pass_name, problem, options.config):
+        return ", ".join(route.remarks(pass_name, problem, options.config))
     text = _spell(keys.fields_of(loading.configure(backend, problem, options), pass_name))
     if backend not in loading.KERNELS:
         return text

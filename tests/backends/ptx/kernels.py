@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_flash.backends.gpu.common import scheduler
 from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.backends.gpu.common.tile import RegisterTile, per_column, zeros
+from pallas_flash.backends.gpu.hopper.backward import relay
 from pallas_flash.backends.gpu.ptx import assembly, copies, cp_async, direct, mma, sums, wgmma, words
 from pallas_flash.backends.gpu.ptx.barriers import Barriers
 from pallas_flash.backends.gpu.ptx.copies import Tokens
@@ -220,7 +221,7 @@ def copies_by_tma():
         def compute():
             ready.wait(0)
             write([buffer[0].read(), buffer[1].read(), per_column(vector)], outputs[:3])
-            copies.store_tile(buffer[0].read(), buffer[2], Tokens(outputs[3], 1, 64, 2))
+            copies.store_tiles([buffer[0].read()], [buffer[2]], [Tokens(outputs[3], 1, 64, 2)])
             copies.wait_for_stores()
 
         specialize(1, compute, load)
@@ -253,6 +254,45 @@ def sums_in_global_memory():
         )
 
     return Case("hopper", run, as_tokens(a, b), [a + b + 1, a + b + 2])
+
+
+def a_sum_that_is_handed_on():
+    a, b = integers(0, 64, 64), integers(1, 64, 64)
+
+    def kernel(inputs, outputs, _):
+        total, *tiles = outputs
+        sums.store(read(inputs[0]), total)
+        sums.add(read(inputs[1]), total, None)
+        sums.converge()
+        write([sums.load_if(jnp.bool_(wanted), total) for wanted in (True, False)], tiles)
+        sums.converge()
+        sums.discard(total)
+
+    def run(*inputs):
+        return run_block(kernel, inputs, [jnp.full((64, 64), UNTOUCHED, jnp.float32), TILE, TILE])[1:]
+
+    return Case("hopper", run, as_tokens(a, b), [a + b, 0 * a])
+
+
+def places_drawn():
+    def kernel(_, outputs, word):
+        counts, seen = outputs
+
+        def draw():
+            seen[0] = sums.draw(counts)[0]
+            sums.signal(counts.at[0])
+            place, counted = sums.draw(counts)
+            sums.wait_for_at_least(counts.at[0], place, counted)
+            relay._put(word.at[0], place + 7)
+            seen[1] = assembly.uniform(word[0])
+
+        specialize(1, lambda: None, draw)
+
+    def run(counts):
+        outputs = [counts, jax.ShapeDtypeStruct((2,), jnp.int32)]
+        return run_block(kernel, (), outputs, plgpu.SMEM((1,), jnp.int32), warpgroups_for(1))[1:]
+
+    return Case("hopper", run, [np.zeros(2, np.int32)], [[0, 8]])
 
 
 def counters():
@@ -288,6 +328,8 @@ CASES = {
         a_matmul_in_fp8,
         copies_by_tma,
         sums_in_global_memory,
+        a_sum_that_is_handed_on,
+        places_drawn,
         counters,
     )
 }

@@ -18,8 +18,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.gpu.ampere import atomics, grid
 from pallas_flash.backends.gpu.ampere.tiles import BackwardTiles
-from pallas_flash.backends.gpu.common import backward_pass, query_gradient
-from pallas_flash.backends.gpu.common.backward_pass import BackwardKernel, Given, Head, KeyBlock, Share
+from pallas_flash.backends.gpu.common.passes import backward_pass, query_gradient
+from pallas_flash.backends.gpu.common.passes.backward_pass import (
+    BackwardKernel,
+    Given,
+    Head,
+    KeyBlock,
+    Scaling,
+    Share,
+)
 from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.common.tile import zeros
 from pallas_flash.backends.gpu.ptx import cp_async, direct, mma, sums
@@ -67,6 +74,10 @@ def backward(
     start = kind.launcher(shared, problem, tiles, schedule, name="flash_backward_mma", **size)
     pieces = query_gradient.pieces(problem.key.shape[-1], tiles.block_q, tiles.warpgroups)
     workspace = query_gradient.Workspace(given, tiles.block_q, pieces, atomics.load, mma.write, _send)
+    if schedule.tiles == 1:  # Then dQ is complete after each step.
+        return backward_pass.run(
+            start, given, tiles, schedule, None, tiles.warpgroups, deterministic, rounds=True
+        )
     total, d_key, d_value = backward_pass.run(
         start, given, tiles, schedule, workspace.zeros(), tiles.warpgroups, deterministic
     )
@@ -93,7 +104,7 @@ class _Kernel(BackwardKernel[Scratch, BackwardTiles]):
         keys, inputs, shared = self.key_block(job), self.inputs, self.shared
         length = self.select(inputs.rules.band, keys.batch).key_limit
         for ref, buffer in ((inputs.key, shared.keys), (inputs.value, shared.values)):
-            cp_async.load(self.key_tokens(ref, keys), length, buffer[0], self.tiles.warpgroups)
+            cp_async.load(self.key_tokens(ref, keys), length, buffer[0], WARPS * self.tiles.warpgroups)
         self.store(keys, self.for_each_head(keys, functools.partial(self.visit_head, keys), self.no_sums()))
 
     def visit_head(self, keys: KeyBlock, head: Head, totals: _Sums) -> _Sums:
@@ -122,7 +133,7 @@ class _Kernel(BackwardKernel[Scratch, BackwardTiles]):
             block, inputs = head.walk.step(step)[0], self.inputs
             for index, ref in enumerate((inputs.query, inputs.d_output)):
                 source, target = self.query_tokens(ref, keys, head, block), self.streamed(step, index)
-                cp_async.load(source, head.rules.band.query_limit, target, self.tiles.warpgroups)
+                cp_async.load(source, head.rules.band.query_limit, target, WARPS * self.tiles.warpgroups)
             terms = inputs.terms.at[head.row, block], self.terms_in(self.shared.terms, self.slot(step))
             pl.when(self.warpgroup == 0)(lambda: cp_async.load_flat(*terms))
 
@@ -154,12 +165,20 @@ class _Kernel(BackwardKernel[Scratch, BackwardTiles]):
         block, count = head.walk.step(step)[0], self.tiles.block_q // self.tiles.warpgroups
         panels = [self.shared.keys[0].columns(c, PANEL).T for c in range(0, self.head_size, PANEL)]
         pieces = mma.dot_each(panels, self.exchanged(step).rows(self.warpgroup * count, count).T)
+        if self.outputs.workspace is None:
+            target = self.query_tokens(self.outputs.d_query, keys, head, block)
+            target = target._replace(start=target.start + self.warpgroup * count)
+            for number, piece in enumerate(pieces):
+                direct.store_tokens(
+                    self.scaling(keys).d_query(piece), target, number * PANEL, transposed=True
+                )
+            return
         if self.outputs.counts is not None:
             added = self.outputs.counts.at[head.row, block, WARPS * self.warpgroup + warp_index()]
             sums.wait_for_count(added, self.place(keys, head, block))
         for number, piece in enumerate(pieces):
             place = head.row, block, self.warpgroup * len(pieces) + number
-            atomics.add(piece, self.outputs.d_query.at[place])
+            atomics.add(piece, self.outputs.workspace.at[place])
         if self.outputs.counts is not None:
             atomics.signal(added)
 
@@ -171,13 +190,13 @@ class _Kernel(BackwardKernel[Scratch, BackwardTiles]):
     def store(self, keys: KeyBlock, totals: _Sums) -> None:
         def for_each_tile(act: Any) -> None:
             gradients = (
-                (self.finished_d_key, self.shared.keys, self.head_size, self.outputs.d_key),
-                (self.finished_d_value, self.shared.values, self.value_size, self.outputs.d_value),
+                (Scaling.d_key, self.shared.keys, self.head_size, self.outputs.d_key),
+                (Scaling.d_value, self.shared.values, self.value_size, self.outputs.d_value),
             )
             for index, (finished, buffer, size, ref) in enumerate(gradients):
                 is_mine, tiles = self.sums_of(index, totals)
                 for share, total in zip(self.shares(), tiles, strict=True):
-                    tile = finished(keys, lax.slice(total, (0, 0), (TILE_ROWS, size)))
+                    tile = finished(self.scaling(keys), lax.slice(total, (0, 0), (TILE_ROWS, size)))
                     through = buffer[0].rows(share.first_key, TILE_ROWS).columns(0, size)
                     pl.when(is_mine)(functools.partial(act, tile, through, keys.tokens(ref, share.first_key)))
 

@@ -6,17 +6,20 @@ from typing import NamedTuple
 from pallas_flash.backends.gpu.ampere.backward import scratch as backward_scratch
 from pallas_flash.backends.gpu.ampere.forward import scratch as forward_scratch
 from pallas_flash.backends.gpu.ampere.tiles import BackwardTiles, ForwardTiles
-from pallas_flash.backends.gpu.common.backward_pass import count_terms
 from pallas_flash.backends.gpu.common.limits import (
     Fitting,
     describe_backward,
     describe_forward,
     has_registers,
 )
+from pallas_flash.backends.gpu.common.passes import split_keys
+from pallas_flash.backends.gpu.common.passes.backward_pass import count_terms
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
 from pallas_flash.core.config import Options, Target
 from pallas_flash.core.problem import Kind, Problem
+
+_RESIDENT_WARPGROUPS = 2  # On a multiprocessor, with all the registers that a thread can have.
 
 
 class Row(NamedTuple):
@@ -82,6 +85,9 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     fitting = Fitting("ampere", table.shared_memory, problem, options.config)
     row = table.rows[round_up(max(fitting.sizes), PANEL), problem.rules.kind is not Kind.PLAIN]
     forward, backward = _forward_tiles(row.forward, fitting), _backward_tiles(row.backward, fitting)
+    if not options.batch_invariant:
+        at_once = _RESIDENT_WARPGROUPS // min(forward.warpgroups, 2) * options.target.multiprocessors
+        forward = forward._replace(parts=split_keys.parts_for(problem, forward.block_q, 1, at_once))
     return forward._replace(cache_bytes=table.cache_bytes), backward._replace(cache_bytes=table.cache_bytes)
 
 

@@ -14,14 +14,14 @@ from jax.experimental import pallas as pl
 from pallas_flash.backends.gpu.ampere import grid
 from pallas_flash.backends.gpu.ampere.rows import NarrowRows
 from pallas_flash.backends.gpu.ampere.tiles import ForwardTiles
-from pallas_flash.backends.gpu.common import forward_pass
-from pallas_flash.backends.gpu.common.forward_pass import ForwardKernel, Work
 from pallas_flash.backends.gpu.common.inputs import Descales
+from pallas_flash.backends.gpu.common.passes import forward_pass
+from pallas_flash.backends.gpu.common.passes.forward_pass import ForwardKernel, Work
 from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.common.tile import masked_scores, zeros
 from pallas_flash.backends.gpu.ptx import cp_async, mma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, keep_wide
-from pallas_flash.backends.gpu.ptx.barriers import divide
+from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.cp_async import BlockBarrier
 from pallas_flash.backends.gpu.ptx.launch import warpgroup_index
 from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix
@@ -48,7 +48,7 @@ def scratch(tiles: ForwardTiles, head_size: int, value_size: int, dtype: Any) ->
 
 
 def forward(problem: Problem, descales: Descales | None, tiles: ForwardTiles, target: Target) -> Result:
-    schedule = forward_pass.schedule_for(problem, tiles.block_q, target, tiles.cache_bytes)
+    schedule = forward_pass.schedule_for(problem, tiles.block_q, target, tiles.cache_bytes, parts=tiles.parts)
     schedule = schedule._replace(on_demand=False)
     shared = scratch(tiles, *problem.head_sizes, problem.key.dtype)
     size = {"blocks": grid.count_blocks(schedule), "warpgroups": tiles.warpgroups}
@@ -124,7 +124,7 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
         """They join the first group of copies."""
         target = self.shared.queries[part].columns(0, self.head_size)
         if self.inputs.descales is None:
-            cp_async.load(self.tokens(self.inputs.query, work, part), work.rules.band.query_limit, target)
+            cp_async.load(self.queries(work, part), work.rules.band.query_limit, target)
         else:
             work, narrowed = self.narrow_queries(work, part)
             mma.write(narrowed, target)
@@ -140,7 +140,7 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
         @pl.when(step < work.walk.count)
         def _() -> None:
             source, target = self.block(ref, work, step), buffer[divide(step, self.tiles.stages)[1]]
-            cp_async.load(source, work.rules.band.key_limit, target, self.tiles.warpgroups, first)
+            cp_async.load(source, work.rules.band.key_limit, target, WARPS * self.tiles.warpgroups, first)
 
         cp_async.commit()
 
@@ -151,13 +151,13 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
     def finish(self, tiles: list[_Tile], states: list[Running], sums: list[Array]) -> None:
         outputs, softmax = [], self.softmax
         for (part, work, _), running, total in zip(tiles, states, sums, strict=True):
-            normaliser, statistics = softmax.finish(running, work.rules)
+            normaliser, statistics = self.finish_softmax(softmax, running, work)
             self.store_statistics(work, part, statistics)
             outputs.append(total * softmax.rows.spread(normaliser, total))
-        if self.inputs.descales is None:
+        if not self.writes_float32:
             return self.store(tiles, outputs)
         for tile, output in zip(tiles, outputs, strict=True):
-            self.store_float32(tile.work, tile.part, output, self.inputs.descales)
+            self.store_float32(tile.work, tile.part, output)
 
     def store(self, tiles: list[_Tile], outputs: list[Array]) -> None:
         through = [self.shared.queries[tile.part].columns(0, self.value_size) for tile in tiles]
@@ -166,4 +166,4 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
             mma.write(output, matrix)
         self.shared.barrier.sync()  # Every warp has written its rows.
         for tile, matrix in zip(tiles, through, strict=True):
-            cp_async.store(matrix, self.tokens(self.outputs.output, tile.work, tile.part))
+            cp_async.store(matrix, self.output(tile.work, tile.part))

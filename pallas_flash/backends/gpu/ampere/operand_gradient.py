@@ -3,12 +3,13 @@
 A block is small and waits for each of its loads. Several fit a multiprocessor and hide each other's waits.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
 
-from pallas_flash.backends.gpu.common.backward_pass import Given
-from pallas_flash.backends.gpu.common.operand_pass import Factors, OperandKernel
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
+from pallas_flash.backends.gpu.common.passes.operand_pass import Factors, OperandKernel
 from pallas_flash.backends.gpu.ptx import cp_async, mma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.cp_async import BlockBarrier
@@ -31,7 +32,7 @@ def operand_gradient(given: Given, index: int, target: Target) -> Array:
 
 
 class _Kernel(OperandKernel[Scratch]):
-    def multiply(self, factors: Factors) -> Array:
+    def multiply(self, factors: Factors) -> Callable[[int], Array]:
         left, right = (self.shared.factors[slot].columns(0, factors.size) for slot in range(2))
         self.shared.barrier.sync()  # The previous factors are used up.
         cp_async.load(factors.left, factors.left_length, left)
@@ -39,4 +40,5 @@ class _Kernel(OperandKernel[Scratch]):
         cp_async.commit()
         cp_async.wait()
         self.shared.barrier.sync()  # These have arrived.
-        return mma.dot(left, right.T)
+        product = mma.dot(left, right.T)
+        return lambda _: product

@@ -11,6 +11,7 @@ class ForwardTiles(NamedTuple):
     warpgroups: int
     stages: int = 1  # Blocks of keys, and as many of values, that shared memory holds.
     cache_bytes: int = 16 << 20  # How much of the L2 cache the heads that are worked on together may fill.
+    parts: int = 1  # Into how many jobs a tile's keys are split.
 
     @property
     def tiles_each(self) -> int:

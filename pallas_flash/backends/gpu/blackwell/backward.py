@@ -10,9 +10,9 @@ from jax.experimental import pallas as pl
 from pallas_flash.backends.gpu.blackwell import backward_block, backward_pair, memory, roles
 from pallas_flash.backends.gpu.blackwell.backward_block import Scratch
 from pallas_flash.backends.gpu.blackwell.tiles import CACHE_BYTES, BackwardTiles
-from pallas_flash.backends.gpu.common import backward_pass
-from pallas_flash.backends.gpu.common.backward_pass import Given
 from pallas_flash.backends.gpu.common.inputs import flat_batch
+from pallas_flash.backends.gpu.common.passes import backward_pass
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
 from pallas_flash.core.config import Target
 from pallas_flash.core.operands import zero_past
 

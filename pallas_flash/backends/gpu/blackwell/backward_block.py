@@ -23,7 +23,13 @@ from pallas_flash.backends.gpu.blackwell.memory import columns, transposed
 from pallas_flash.backends.gpu.blackwell.pipelines import MATMULS, Party, Pipeline, copies
 from pallas_flash.backends.gpu.blackwell.roles import SCORERS, Roles, count_steps
 from pallas_flash.backends.gpu.blackwell.tiles import LANES, BackwardTiles
-from pallas_flash.backends.gpu.common.backward_pass import BackwardKernel, Head, KeyBlock, Share
+from pallas_flash.backends.gpu.common.passes.backward_pass import (
+    BackwardKernel,
+    Head,
+    KeyBlock,
+    Scaling,
+    Share,
+)
 from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.copies import Tokens
@@ -276,16 +282,18 @@ class Block(BackwardKernel[Scratch, BackwardTiles]):
             plgpu.wait_load_tmem()  # It is in registers.
             pipelines.d_queries.release(step.number)
             rows = pl.ds(self.rank * len(tile), len(tile))
-            atomics.add(self.outputs.d_query.at[step.head.row, step.block, rows], tile, layout)
+            atomics.add(self.outputs.workspace.at[step.head.row, step.block, rows], tile, layout)
 
-        def store(total: Ref, finished: Callable[[KeyBlock, Array], Array], ref: Ref) -> None:
+        def store(total: Ref, finished: Callable[[Scaling, Array], Array], ref: Ref) -> None:
             target = keys.tokens(ref, self.rank * LANES)
-            memory.store_accumulator(total, lambda tile, _: finished(keys, tile), shared.staging, target)
+            memory.store_accumulator(
+                total, lambda tile, _: finished(self.scaling(keys), tile), shared.staging, target
+            )
 
         end = self.for_each_step(keys, first, add_d_query)
         pipelines.d_keys.wait(job.number)  # dK and dV are complete. Implied by the last dQᵀ, after them.
-        store(shared.d_key, self.finished_d_key, self.outputs.d_key)
-        store(shared.d_value, self.finished_d_value, self.outputs.d_value)
+        store(shared.d_key, Scaling.d_key, self.outputs.d_key)
+        store(shared.d_value, Scaling.d_value, self.outputs.d_value)
         pipelines.d_keys.release(job.number)
         return end
 

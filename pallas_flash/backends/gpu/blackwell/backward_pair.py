@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_flash.backends.gpu.blackwell import backward_block, memory
 from pallas_flash.backends.gpu.blackwell.backward_block import Block, QueryBuffers, Scratch, Step
 from pallas_flash.backends.gpu.blackwell.tiles import LANES, BackwardTiles
-from pallas_flash.backends.gpu.common.backward_pass import KeyBlock
+from pallas_flash.backends.gpu.common.passes.backward_pass import KeyBlock
 from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.copies import Tokens

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from pallas_flash.backends.gpu.blackwell.backward import scratch as backward_scratch
 from pallas_flash.backends.gpu.blackwell.forward import scratch as forward_scratch
 from pallas_flash.backends.gpu.blackwell.tiles import BackwardTiles, ForwardTiles
-from pallas_flash.backends.gpu.common.backward_pass import count_terms
 from pallas_flash.backends.gpu.common.limits import Fitting, describe_backward, describe_forward
+from pallas_flash.backends.gpu.common.passes.backward_pass import count_terms
 from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
 from pallas_flash.core.config import Options
 from pallas_flash.core.problem import Kind, Problem

@@ -24,9 +24,9 @@ from pallas_flash.backends.gpu.blackwell.memory import CHUNK, columns, transpose
 from pallas_flash.backends.gpu.blackwell.pipelines import MATMULS, Party, Pipeline, copies
 from pallas_flash.backends.gpu.blackwell.roles import SCORERS, Roles, count_steps
 from pallas_flash.backends.gpu.blackwell.tiles import CACHE_BYTES, LANES, ForwardTiles
-from pallas_flash.backends.gpu.common import forward_pass
-from pallas_flash.backends.gpu.common.forward_pass import ForwardKernel, Work
 from pallas_flash.backends.gpu.common.inputs import Descales
+from pallas_flash.backends.gpu.common.passes import forward_pass
+from pallas_flash.backends.gpu.common.passes.forward_pass import ForwardKernel, Work
 from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.common.tile import RegisterRows, masked_scores, zeros
 from pallas_flash.backends.gpu.ptx import assembly
@@ -129,7 +129,7 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
         work, shared, pipelines = self.plan(job), self.shared, self.shared.pipelines
         pipelines.queries.acquire(job.number)  # The last job's `Q Kᵀ` are done.
         for tile in range(SCORERS):
-            source = memory.window(self.tokens(self.inputs.query, work, len(HALVES) * tile), LANES)
+            source = memory.window(self.queries(work, len(HALVES) * tile), LANES)
             plgpu.copy_gmem_to_smem(source, shared.queries.at[tile], pipelines.queries.ready_for(job.number))
 
         @pl.loop(0, count_steps(work.walk))
@@ -260,7 +260,7 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
         @pl.loop(0, SCORERS)
         def _(tile: Array) -> None:
             normalise = functools.partial(_scaled, self.receive_factors(_item(last, tile)))
-            target = self.tokens(self.outputs.output, work, len(HALVES) * tile)
+            target = self.output(work, len(HALVES) * tile)
             memory.store_accumulator(self.output_of(tile), normalise, self.shared.staging, target)
             outputs.release(_item(last, tile))
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_flash.backends.gpu.common import inputs
-from pallas_flash.backends.gpu.common.backward_pass import Given
 from pallas_flash.backends.gpu.common.float32 import slopes
 from pallas_flash.backends.gpu.common.limits import Tiles
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
 from pallas_flash.backends.gpu.common.user_functions import functions, packed_mask
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.core.config import Config, Options, Target
@@ -20,6 +20,12 @@ from pallas_flash.core.operands import is_capture
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wanted
 
 LARGEST_HEAD = 256
+# For the fields of tiles that `explain` mentions: their usual value, and the words for any other.
+_REMARKS = {
+    "parts": (1, "with its keys split into {} parts"),
+    "relay": (False, "with dQ rounded in the kernel"),
+    "stages_operand": (False, "with its bias in shared memory"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,20 +65,28 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
             backward_block_kv=backward.block_kv,
         )
 
+    def remarks(self, pass_name: str, problem: Problem, options: Options) -> list[str]:
+        tiles = self.choose_tiles(problem, options)[pass_name == "backward"]
+        return [
+            text.format(value)
+            for name, (usual, text) in _REMARKS.items()
+            if (value := getattr(tiles, name, usual)) != usual
+        ]
+
     def forward(self, problem: Problem, options: Options) -> Result:
         tiles, _ = self.choose_tiles(problem, options)
         if problem.rules.quantization is not None and self.run_fp8_forward is not None:
-            output, statistics = self.run_fp8_forward(problem, tiles, _target(options))
+            output, statistics = self.run_fp8_forward(problem, tiles, kernel_target(options))
         else:
             prepared, descales = inputs.prepare(problem, narrow_queries=False)
-            output, statistics = self.run_forward(prepared, descales, tiles, _target(options))
+            output, statistics = self.run_forward(prepared, descales, tiles, kernel_target(options))
         like = jax.ShapeDtypeStruct(problem.output_shape, output.dtype)
         return Result(inputs.restore(output, like).astype(problem.output_dtype), statistics)
 
     def backward(
         self, problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
     ) -> Gradients:
-        (_, tiles), target = self.choose_tiles(problem, options), _target(options)
+        (_, tiles), target = self.choose_tiles(problem, options), kernel_target(options)
         prepared, result, cotangents, descales = inputs.prepare_backward(problem, result, cotangents)
         given = Given(prepared, gradient.row_terms(prepared, result, cotangents), cotangents.output, descales)
         levelled = slopes.levelled(given, lambda given, index: self.operand_gradient(given, index, target))
@@ -85,6 +99,6 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
         )
 
 
-def _target(options: Options) -> Target:
+def kernel_target(options: Options) -> Target:
     """The interpreter gets one block for all tiles: it would take the atomic additions of two for a race."""
     return options.target._replace(multiprocessors=1) if private.is_interpreting() else options.target

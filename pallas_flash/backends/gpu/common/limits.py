@@ -39,8 +39,7 @@ class Fitting(NamedTuple):
         return round_up(self.problem.key.shape[-1], 16), round_up(self.problem.value.shape[-1], 16)
 
     def even_block_kv(self, largest: int) -> int:
-        """The smallest block that takes no more steps: 197 keys go as 2 × 112, not as 2 × 192."""
-        return round_up(pl.cdiv(self.problem.num_keys, pl.cdiv(self.problem.num_keys, largest)), 16)
+        return even_block(self.problem.num_keys, largest)
 
     def field(self, name: str, default: int, allowed: Collection[int]) -> int:
         value = getattr(self.config, name)
@@ -67,6 +66,11 @@ class Fitting(NamedTuple):
                 f"config with {described} needs {in_tiles + _SPARE_REGISTERS} registers in each thread at "
                 f"head size {max(self.sizes)}, and {self.backend} has {available}. Choose smaller blocks."
             )
+
+
+def even_block(length: int, largest: int) -> int:
+    """The smallest block that takes no more steps: 197 tokens go as 2 × 112, not as 2 × 192."""
+    return round_up(pl.cdiv(length, pl.cdiv(length, largest)), 16)
 
 
 def has_registers(in_tiles: int, available: int) -> bool:

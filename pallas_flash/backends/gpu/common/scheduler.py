@@ -8,16 +8,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_flash.backends.gpu.ptx.assembly import INT, Ref, lane_index, ptx, with_twin
+from pallas_flash.backends.gpu.ptx.assembly import INT, Ref, lane_index, ptx, uniform, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import Pipeline, divide
 from pallas_flash.backends.gpu.ptx.launch import block_index
 from pallas_flash.core.operands import pytree
+from pallas_flash.core.tile import Index
 
 
 class Job(NamedTuple):
     number: Array  # How many jobs this block has had before.
     head: Array  # Counted through all sequences.
     rank: Array  # Which of the head's tiles.
+    part: Index = 0  # Which part of the tile's walk.
 
 
 class Schedule(NamedTuple):
@@ -30,10 +32,12 @@ class Schedule(NamedTuple):
     on_demand: bool  # Whether blocks draw tickets from a counter as they finish, rather than in rotation.
     mirrored: bool = False  # Whether the last rank goes first instead.
     tail: int = 0  # The last ranks, which all heads take together. Many short tiles end at nearly one time.
+    parts: int = 1  # Into how many jobs each tile's walk is split.
+    sequences: int = 1  # Over which the heads are counted, if one head of all sequences is to go together.
 
     @property
     def tickets(self) -> int:
-        return self.heads * self.tiles
+        return self.heads * self.tiles * self.parts
 
     @property
     def blocks(self) -> int:
@@ -43,6 +47,13 @@ class Schedule(NamedTuple):
         return jnp.zeros((1,), jnp.int32) if self.on_demand else None
 
     def job(self, number: Array, ticket: Array) -> Job:
+        if self.parts > 1:
+            ticket, part = divide(ticket, self.parts)
+            return self._replace(parts=1).job(number, ticket)._replace(part=part)
+        if self.sequences > 1:
+            job = self._replace(sequences=1).job(number, ticket)
+            head, sequence = divide(job.head, self.sequences)
+            return job._replace(head=sequence * (self.heads // self.sequences) + head)
         if self.tail:
             before = self._replace(tiles=self.tiles - self.tail, tail=0)
             early, is_early = before.job(number, ticket), ticket < before.tickets
@@ -57,6 +68,19 @@ class Schedule(NamedTuple):
             is_early, (early_rank, early_head) = ticket < short * self.tiles, divide(ticket, short)
             rank, head = jnp.where(is_early, early_rank, rank), jnp.where(is_early, early_head, head)
         return Job(number, head, self.tiles - 1 - rank if self.mirrored else rank)
+
+
+def count_parts(jobs: int, at_once: int, length: int, most: int, overhead: int) -> int:
+    """Into how many parts walks of `length` tokens are best split, if so many jobs run `at_once`.
+
+    Starting a part and joining it takes as long as `overhead` tokens, and so does launching the join.
+    """
+
+    def duration(parts: int) -> float:
+        extra = overhead * (parts > 1)
+        return pl.cdiv(jobs * parts, at_once) * (length / parts + extra) + extra
+
+    return 1 if jobs >= 2 * at_once else min(range(1, max(min(most, at_once), 1) + 1), key=duration)
 
 
 def even_sections(heads: int, least: int) -> int:
@@ -90,7 +114,7 @@ class Queue:
         """A computing warpgroup's loop over the same jobs."""
 
         def receive(number: Array) -> Array:
-            ticket = _uniform(self.tickets[self.pipeline.wait(number)])
+            ticket = uniform(self.tickets[self.pipeline.wait(number)])
             self.pipeline.release(number)
             return ticket
 
@@ -110,12 +134,6 @@ def _run[T](schedule: Schedule, draw: Callable[[Array], Array], work: Callable[[
     return lax.while_loop(lambda carry: carry[1] < schedule.tickets, step, (zero, ticket_for(zero), state))[2]
 
 
-@with_twin(lambda value: value)
-def _uniform(value: Array) -> Any:
-    """Lane 0's value. What derives from it may live in the registers that a warp's threads share."""
-    return ptx("shfl.sync.idx.b32 $out, $value, 0, 31, 0xffffffff;", INT, value=value)
-
-
 def _increment_twin(counter: Ref) -> Any:
     value = counter[0]
     counter[0] = value + 1
@@ -126,4 +144,4 @@ def _increment_twin(counter: Ref) -> Any:
 def _increment(counter: Ref) -> Any:
     text = """.reg .pred p; setp.eq.b32 p, $lane, 0; mov.b32 $out, 0;
         @p atom.relaxed.gpu.global.add.s32 $out, [$counter], 1;"""
-    return _uniform(ptx(text, INT, lane=lane_index(), counter=counter))
+    return uniform(ptx(text, INT, lane=lane_index(), counter=counter))

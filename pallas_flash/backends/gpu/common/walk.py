@@ -31,6 +31,13 @@ class Walk:
         last = divide(jnp.maximum(stop - 1, 0), block)[0]
         return cls(jnp.where(start < stop, last + 1 - divide(start, block)[0], 0), last, None, tile)
 
+    def part(self, number: Index, parts: int) -> "Walk":
+        """One of `parts` stretches, whose lengths differ by at most one."""
+        if parts == 1:
+            return self
+        start, stop = (divide(self.count * n, parts)[0] for n in (number, number + 1))
+        return dataclasses.replace(self, count=stop - start, last=self.last - start)
+
     def reversed(self) -> "Walk":
         return dataclasses.replace(self, is_reversed=not self.is_reversed)
 

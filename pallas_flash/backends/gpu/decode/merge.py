@@ -14,7 +14,8 @@ from pallas_flash.backends.gpu.decode.warps import ROWS, THREADS, own_thread, st
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.barriers import divide
 from pallas_flash.backends.gpu.ptx.launch import block_index, launch
-from pallas_flash.core.numerics.softmax import LOG2E, OnlineSoftmax, Running
+from pallas_flash.core.numerics import softmax
+from pallas_flash.core.numerics.softmax import OnlineSoftmax, Running, SummedRows
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.problem import Result, Rules, Statistics
 
@@ -31,14 +32,8 @@ class Partials(NamedTuple):
     parts: Ref  # `[sequences, blocks of a worker, 2]`: the first slot, and the number of parts.
 
 
-class _SingleRow:
-    def sum(self, total: Array) -> Array:
-        return total
-
-
 def rebase(maximum: Array, joint_maximum: Array, rules: Rules) -> Array:
-    """The factor that rescales a part's sums to a larger maximum."""
-    return jnp.exp2((maximum - joint_maximum) * (rules.factors[-1] * LOG2E if rules.unbounded else 1.0))
+    return softmax.rebase(maximum, joint_maximum, rules.factors[-1], rules.unbounded)
 
 
 def merge(
@@ -62,8 +57,8 @@ def merge(
         channels = [first + own_thread() for first in range(0, size, THREADS)]
         columns = [column_of(jnp.minimum(channel, size - 1)) for channel in channels]
         running, outputs = _join(inputs[0], sequence, tile * key_heads + key_head, row, columns, rules)
-        softmax = OnlineSoftmax(_SingleRow(), rules.unbounded)  # type: ignore[arg-type]
-        normaliser, statistics = softmax.finish(running, rules)
+        online = OnlineSoftmax(SummedRows(), rules.unbounded)  # type: ignore[arg-type]
+        normaliser, statistics = online.finish(running, rules)
         for first, output in zip(range(0, size, THREADS), outputs, strict=True):
             store_channels(output * normaliser, result.output.at[sequence, token, head], first)
         for ref, value in zip(*map(jax.tree.leaves, (result.statistics, statistics)), strict=True):

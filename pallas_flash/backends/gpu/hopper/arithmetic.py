@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from jax import Array
 
-from pallas_flash.backends.gpu.common.forward_pass import Work
+from pallas_flash.backends.gpu.common.passes.forward_pass import Work
 from pallas_flash.backends.gpu.common.tile import RegisterRows, rescale_rows, zeros
 from pallas_flash.backends.gpu.hopper import pages
 from pallas_flash.backends.gpu.ptx import copies, wgmma
@@ -58,7 +58,7 @@ class Arithmetic[Output](Protocol):
     def rescale(self, output: Output, factors: Array, value_descale: Any) -> Output: ...
 
     def conclude(
-        self, rules: Rules, running: Running, finish_pv: Callable[[], Output]
+        self, work: Work, running: Running, finish_pv: Callable[[], Output]
     ) -> tuple[Array, Statistics]:
         """The normalised output, and the statistics."""
 
@@ -112,8 +112,8 @@ class SixteenBits(Arithmetic[Array]):
         return rescale_rows(output, factors)
 
     def conclude(
-        self, rules: Rules, running: Running, finish_pv: Callable[[], Array]
+        self, work: Work, running: Running, finish_pv: Callable[[], Array]
     ) -> tuple[Array, Statistics]:
-        normaliser, statistics = self.softmax.finish(running, rules)
+        normaliser, statistics = self.kernel.finish_softmax(self.softmax, running, work)
         output = finish_pv()
         return output * self.softmax.rows.spread(normaliser, output), statistics

@@ -1,81 +1,51 @@
-"""The table of tile sizes for Hopper, and the limits that a user's own must keep to.
-
-Its plain rows are the winners of `python -m pallas_flash tune` on an H100, for the benchmark's shapes.
-"""
+"""Choosing a call's tiles from the tables, and the limits that a user's own must keep to."""
 
 import functools
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from jax.experimental import pallas as pl
 
-from pallas_flash.backends.gpu.common.backward_pass import count_terms
+from pallas_flash.backends.gpu.common import staging
 from pallas_flash.backends.gpu.common.limits import (
     Fitting,
     describe_backward,
     describe_forward,
+    even_block,
     has_registers,
 )
-from pallas_flash.backends.gpu.hopper.backward_step import WARPGROUPS
-from pallas_flash.backends.gpu.hopper.backward_step import scratch as backward_scratch
+from pallas_flash.backends.gpu.common.passes import split_keys
+from pallas_flash.backends.gpu.common.passes.backward_pass import count_terms
+from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS
+from pallas_flash.backends.gpu.hopper.backward.steps import scratch as backward_scratch
 from pallas_flash.backends.gpu.hopper.forward import scratch as forward_scratch
 from pallas_flash.backends.gpu.hopper.fp8.forward import scratch as fp8_scratch
+from pallas_flash.backends.gpu.hopper.tables import (
+    BACKWARD,
+    BRIEF_BACKWARD,
+    FORWARD,
+    FP8_FORWARD,
+    LOPSIDED_BACKWARD,
+    LOPSIDED_SIZES,
+    Row,
+)
 from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles, ForwardTiles
+from pallas_flash.backends.gpu.ptx import sums
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import register_budget
 from pallas_flash.backends.gpu.ptx.shared import round_up
 from pallas_flash.core.config import Options, Target
 from pallas_flash.core.numerics.fp8 import BLOCK
-from pallas_flash.core.problem import Kind, Problem
+from pallas_flash.core.pages import PagedProblem
+from pallas_flash.core.problem import Problem
 
 SHARED_MEMORY = 226 * 1024  # A block may have 227 KB, of which Mosaic GPU takes a few bytes.
 _GAIN_OF_TALL, _GAIN_OF_TALL_AT_64 = 1.06, 1.25  # In speed, over tiles of 128 queries.
+_RELAY_KEYS = 640  # For a query, on average. With more, a relay costs more than the passes that it saves.
+_LISTED_PAIRS = 1 << 26  # Of a head. For more, a relay is not worth a list of blocks that only it needs.
+_FEW_QUERIES = 256  # Of all heads in a group.
+_NARROW_WINDOW = 257  # In keys.
 _OVERLAP_REGISTERS = 12  # What overlapping takes, beside a second tile of weights.
-
-
-class Row[Tiles](NamedTuple):
-    """The first row whose conditions a call meets gives its tiles. All dtypes are 16 bits wide by then."""
-
-    head_size: int  # At most this, for keys and values alike.
-    tiles: Tiles
-    kinds: Collection[Kind] = tuple(Kind)
-    length: int = 0  # A query sees at least this many keys, on average.
-    banded: bool = False  # Only for calls that are causal or have a window.
-
-
-PLAIN, LIGHT = [Kind.PLAIN], [Kind.PLAIN, Kind.ARITHMETIC]
-
-# More warpgroups hide more of the softmax, but leave each fewer registers and waste more on the diagonal.
-FORWARD = [
-    Row(64, ForwardTiles(256, 96, stages=3, overlap=False), PLAIN, length=1024),
-    Row(64, ForwardTiles(256, 64, stages=3, overlap=False), PLAIN, banded=True),
-    Row(64, ForwardTiles(256, 96, stages=3, overlap=False), PLAIN),
-    Row(64, ForwardTiles(192, 96, stages=3), LIGHT),
-    Row(64, ForwardTiles(128, 128, stages=3)),
-    Row(128, ForwardTiles(192, 128, overlap=False), PLAIN, length=1280),
-    Row(128, ForwardTiles(192, 80, stages=3), [Kind.ARITHMETIC], length=1024),
-    Row(128, ForwardTiles(128, 128)),
-    Row(192, ForwardTiles(128, 80)),
-    Row(256, ForwardTiles(128, 64, query_stages=1)),
-]
-FP8_FORWARD = [
-    Row(64, ForwardTiles(192, BLOCK, stages=4, overlap=False), PLAIN, length=1024),
-    Row(64, ForwardTiles(128, BLOCK, stages=4, overlap=False)),
-    Row(128, ForwardTiles(192, BLOCK, stages=3, overlap=False), PLAIN, length=2048),
-    Row(128, ForwardTiles(128, BLOCK, stages=3, overlap=False)),
-    Row(256, ForwardTiles(128, BLOCK, query_stages=1, overlap=False)),
-]
-BACKWARD = [
-    Row(64, BackwardTiles(128, 128), PLAIN, length=2048),
-    Row(64, BackwardTiles(128, 128, key_stages=2, staged=False), PLAIN, length=256),
-    Row(64, BackwardTiles(64, 128, key_stages=2, staged=False), PLAIN),
-    Row(64, BackwardTiles(96, 128, key_stages=2)),
-    Row(128, BackwardTiles(80, 128), PLAIN, length=2560),
-    Row(128, BackwardTiles(64, 128)),
-    Row(256, BackwardTiles(64, 64, staged=False)),
-]
-# Wherever dK and dV of 128 keys fit the registers, that halves the additions to dQ, which limit large heads.
-LOPSIDED_BACKWARD, LOPSIDED_SIZES = BackwardTiles(32, 128), 192 + 128
 
 
 def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, BackwardTiles]:
@@ -89,12 +59,16 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     if backward.shares_keys and sum(fitting.sizes) <= LOPSIDED_SIZES:
         backward = LOPSIDED_BACKWARD
     wished = config.block_q, config.block_kv, config.num_stages
-    own = forward.block_q, fitting.even_block_kv(forward.block_kv), forward.stages
-    if any(wish not in (None, size) for wish, size in zip(wished, own, strict=True)):
-        # A user's sizes amend the most general row, so that they mean the same for every length.
-        size = min(row.head_size for row in table if row.head_size >= max(fitting.sizes))
-        forward = [row for row in table if row.head_size == size][-1].tiles
-    return _forward_tiles(forward, fitting), _backward_tiles(backward, fitting)
+    own = forward.block_q, _even_block_kv(forward, fitting), forward.stages
+    is_amended = any(wish not in (None, size) for wish, size in zip(wished, own, strict=True))
+    if is_amended or options.batch_invariant:
+        # The most general row is the same for every batch. A user's sizes amend it, whatever the length.
+        forward = next(row for row in _matches(table, fitting) if row == Row(row.head_size, row.tiles)).tiles
+    forward = _forward_tiles(forward, fitting)
+    if not options.batch_invariant and problem.rules.quantization is None:
+        parts = split_keys.parts_for(problem, forward.block_q, forward.heads, multiprocessors)
+        forward = forward._replace(parts=parts)
+    return forward, _backward_tiles(backward, fitting)
 
 
 def _multiprocessors(target: Target) -> int:
@@ -104,9 +78,42 @@ def _multiprocessors(target: Target) -> int:
 
 def _matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Row[Tiles]]:
     rules, size = fitting.problem.rules, max(fitting.sizes)
+    has_one_feature = len(rules.features) == 1 and not rules.masks and rules.dropout is None
+    is_biased = has_one_feature and staging.find(fitting.problem) is not None
+    is_banded = rules.band.has_edge and not _follows_window(fitting.problem)
     for row in table:
-        if size <= row.head_size and rules.kind in row.kinds and (rules.band.has_edge or not row.banded):
+        is_met = (is_banded or not row.banded) and (is_biased or not row.biased)
+        if size <= row.head_size and rules.kind in row.kinds and is_met:
             yield row
+
+
+def _follows_window(problem: Problem) -> bool:
+    """Lists of blocks, pages and FP8's scales all need blocks in fixed places."""
+    rules, band = problem.rules, problem.rules.band
+    is_narrow = band.left is not None and band.right is not None and band.typical_keys <= _NARROW_WINDOW
+    is_fixed = bool(rules.masks) or rules.quantization is not None or isinstance(problem, PagedProblem)
+    return is_narrow and not is_fixed
+
+
+def _even_block_kv(tiles: ForwardTiles, fitting: Fitting) -> int:
+    band, seen = fitting.problem.rules.band, fitting.problem.num_keys
+    if _follows_window(fitting.problem):
+        seen = min(max(round_up(band.left or 0, 8) + tiles.block_q + (band.right or 0), 1), seen)
+    return even_block(seen, tiles.block_kv)
+
+
+def _stages_forward(problem: Problem) -> bool:
+    return staging.find(problem) is not None and problem.rules.quantization is None
+
+
+def _relays(fitting: Fitting) -> bool:
+    """Each warpgroup must have one piece of dQ."""
+    problem, band = fitting.problem, fitting.problem.rules.band
+    if max(fitting.sizes) > 128 or pl.cdiv(problem.num_keys, 128) >= sums.MOST_COUNTED:
+        return False
+    is_cheap = band.shows_each_query_a_key or problem.num_queries * problem.num_keys <= _LISTED_PAIRS
+    is_packed = any(mask.is_local for mask in problem.rules.masks)
+    return is_packed or (band.typical_keys <= _RELAY_KEYS and is_cheap)
 
 
 def _is_long_enough(row: Row[Any], fitting: Fitting) -> bool:
@@ -126,6 +133,8 @@ def _forward_choices(
 def _backward_choices(fitting: Fitting, multiprocessors: int) -> Iterator[BackwardTiles]:
     """With few tiles the longest sets the time, and then steps should line up with the diagonal."""
     problem = fitting.problem
+    if _relays(fitting) or problem.num_queries * problem.group_size <= _FEW_QUERIES:
+        yield from (row.tiles for row in _matches(BRIEF_BACKWARD, fitting))
     for row in _matches(BACKWARD, fitting):
         tiles = problem.total_heads * pl.cdiv(problem.num_keys, row.tiles.block_kv)
         lines_up = row.tiles.block_kv % row.tiles.block_q == 0 or not problem.rules.band.has_edge
@@ -140,7 +149,8 @@ def _gains_from_packing(tiles: ForwardTiles, problem: Problem, multiprocessors: 
     That leaves no warpgroup without queries, and wastes less of a tall tile on the diagonal.
     """
     rules, count, length = problem.rules, tiles.warpgroups, problem.num_queries
-    if problem.group_size % count or rules.masks or rules.quantization is not None:
+    differs_by_head = bool(rules.masks) or rules.quantization is not None or _stages_forward(problem)
+    if problem.group_size % count or differs_by_head:
         return False
     jobs = problem.total_heads // count * pl.cdiv(length, TILE_ROWS)
     is_fuller = 9 * round_up(length, TILE_ROWS) <= 8 * round_up(length, tiles.block_q)
@@ -168,7 +178,7 @@ def _is_worth(block_q: int, fitting: Fitting, multiprocessors: int) -> bool:
 
 def _forward_tiles(table: ForwardTiles, fitting: Fitting) -> ForwardTiles:
     if fitting.problem.rules.quantization is None:
-        even = fitting.even_block_kv(table.block_kv)
+        even = _even_block_kv(table, fitting)
         scratch, block_kv = forward_scratch, fitting.field("block_kv", even, range(16, 257, 16))
     else:
         scratch, block_kv = fp8_scratch, fitting.field("block_kv", BLOCK, [BLOCK])
@@ -177,9 +187,13 @@ def _forward_tiles(table: ForwardTiles, fitting: Fitting) -> ForwardTiles:
         block_kv=block_kv,
         stages=fitting.field("num_stages", table.stages, range(2, 33)),
         software_exp2=fitting.config.software_exp2 or 0.0,
+        follows_window=_follows_window(fitting.problem),
     )
     described, available = describe_forward(tiles), register_budget(tiles.warpgroups)[0]
-    tiles = fitting.first_to_fit([tiles, tiles._replace(query_stages=1)], scratch, described)
+    options = [tiles, tiles._replace(query_stages=1)]
+    if _stages_forward(fitting.problem):
+        options = [x._replace(stages_operand=True) for x in options] + options
+    tiles = fitting.first_to_fit(options, scratch, described)
     in_tiles = (fitting.sizes[1] + tiles.block_kv) // 2
     fitting.check_registers(in_tiles, available, described)
     has_room = has_registers(in_tiles + tiles.block_kv // 4 + _OVERLAP_REGISTERS, available)
@@ -187,15 +201,22 @@ def _forward_tiles(table: ForwardTiles, fitting: Fitting) -> ForwardTiles:
 
 
 def _backward_tiles(table: BackwardTiles, fitting: Fitting) -> BackwardTiles:
-    sizes = fitting.sizes
+    problem, sizes = fitting.problem, fitting.sizes
     # Warpgroups can share keys only if each gets a panel of dK and of dV.
     block_kv = fitting.field("backward_block_kv", table.block_kv, (64, 128) if min(sizes) > 64 else (128,))
-    # Where they divide the queries, each needs a multiple of 16.
-    step = 16 if block_kv == 128 and sizes[0] > 64 else 32
-    block_q = fitting.field("backward_block_q", table.block_q // step * step, range(32, 129, step))
-    tiles = table._replace(block_q=block_q, block_kv=block_kv)
-    options = [tiles, tiles._replace(key_stages=1), tiles._replace(key_stages=1, staged=False)]
-    scratch = functools.partial(backward_scratch, num_terms=count_terms(fitting.problem), deterministic=True)
+    step = 16 if block_kv == 128 else 32  # Where they divide the queries, each needs a multiple of 16.
+    usual = max(even_block(problem.num_queries, table.block_q), 32) if table.key_stages > 1 else table.block_q
+    block_q = fitting.field("backward_block_q", usual // step * step, range(32, 129, step))
+    tiles = table._replace(block_q=block_q, block_kv=block_kv, relay=block_kv == 128 and _relays(fitting))
+    if tiles.relay:
+        tiles = tiles._replace(staged=False)
+    if problem.rules.masks and max(sizes) > 64:  # Long documents lose more by two slots than short ones gain.
+        tiles = tiles._replace(key_stages=1, exchange_stages=2)
+    if tiles.shares_keys or staging.find(problem) is not None:
+        tiles = tiles._replace(stages=2, exchange_stages=2, stages_operand=staging.find(problem) is not None)
+    smaller = tiles._replace(key_stages=1, stages=2)
+    options = [tiles, smaller, smaller._replace(staged=False, relay=False)]
+    scratch = functools.partial(backward_scratch, num_terms=count_terms(problem), waits=True)
     described, available = describe_backward(tiles), register_budget(WARPGROUPS)[0]
     tiles = fitting.first_to_fit(options, scratch, described)
     fitting.check_registers((sum(sizes) // 2 + block_q) * block_kv // 128, available, described)

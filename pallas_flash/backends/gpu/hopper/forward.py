@@ -13,10 +13,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_flash.backends.gpu.common import forward_pass
-from pallas_flash.backends.gpu.common.forward_pass import ForwardKernel, Work
 from pallas_flash.backends.gpu.common.inputs import Descales
+from pallas_flash.backends.gpu.common.passes import forward_pass
+from pallas_flash.backends.gpu.common.passes.forward_pass import ForwardKernel, Work
 from pallas_flash.backends.gpu.common.scheduler import Job, Queue, Schedule
+from pallas_flash.backends.gpu.common.staging import Staged
 from pallas_flash.backends.gpu.hopper.arithmetic import Arithmetic, SixteenBits
 from pallas_flash.backends.gpu.hopper.mainloop import Mainloop
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES, ForwardTiles
@@ -27,7 +28,7 @@ from pallas_flash.backends.gpu.ptx.launch import specialize, warpgroup_index
 from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix, round_up
 from pallas_flash.core.config import Target
 from pallas_flash.core.pages import PagedProblem
-from pallas_flash.core.problem import Problem, Result, Statistics
+from pallas_flash.core.problem import Problem, Result, Rules, Statistics
 from pallas_flash.core.tile import Index
 
 _TAIL_KEYS = 2048  # For a query, on average. With fewer, a tail was measured to cost up to 4%.
@@ -42,6 +43,7 @@ class Scratch(NamedTuple):
     value_pipeline: Pipeline
     landing: Barriers
     queue: Queue
+    operand: Buffer | None  # Its slots are those of the keys.
     fp8: Any = None  # What the FP8 kernel needs besides.
 
 
@@ -52,16 +54,19 @@ def scratch(tiles: ForwardTiles, head_size: int, value_size: int, dtype: Any) ->
         Buffer.declare(tiles.stages, tiles.block_kv, head_size, dtype),
         Buffer.declare(tiles.stages, tiles.block_kv, value_size, dtype),
         Pipeline.declare(query_slots, readers=1),
-        Pipeline.declare(tiles.stages, readers=tiles.warpgroups),
+        Pipeline.declare(tiles.stages, readers=tiles.warpgroups, copies=1 + tiles.stages_operand),
         Pipeline.declare(tiles.stages, readers=tiles.warpgroups),
         Barriers.declare(1, from_loader=1),
         Queue.declare(tiles.warpgroups),
+        Buffer.declare(tiles.stages, tiles.block_q, tiles.block_kv, dtype) if tiles.stages_operand else None,
     )
 
 
 def schedule_for(problem: Problem, tiles: ForwardTiles, target: Target, cache_bytes: int) -> Schedule:
     """A long causal call ends with the shortest tiles of all heads: the cache holds the few keys they see."""
-    schedule = forward_pass.schedule_for(problem, tiles.block_q, target, cache_bytes, tiles.heads)
+    schedule = forward_pass.schedule_for(
+        problem, tiles.block_q, target, cache_bytes, tiles.heads, tiles.parts
+    )
     band = problem.rules.band
     is_triangle = band.right is not None and band.left is None and band.offset is None
     if not is_triangle or band.typical_keys < _TAIL_KEYS or schedule.section == schedule.heads:
@@ -74,8 +79,9 @@ def forward(problem: Problem, descales: Descales | None, tiles: ForwardTiles, ta
     shared = scratch(tiles, *problem.head_sizes, problem.key.dtype)
     grid = {"name": "flash_forward", "warpgroups": tiles.warpgroups + 1}
     start = Kernel.launcher(shared, problem, tiles, schedule, SixteenBits, **grid)
+    staged = Staged.of(problem) if tiles.stages_operand else None
     table = problem.table if isinstance(problem, PagedProblem) else None
-    return forward_pass.run(start, problem, descales, tiles, schedule, own=table)
+    return forward_pass.run(start, problem, descales, tiles, schedule, staged=staged, own=table)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +96,10 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
     @property
     def spare_queries(self) -> int:
         return self.arithmetic.spare_queries
+
+    @property
+    def follows_window(self) -> bool:
+        return self.tiles.follows_window
 
     def run(self) -> None:
         """Both roles count the blocks of keys that have passed through the pipelines, over all jobs."""
@@ -134,12 +144,28 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
 
     def load_keys(self, work: Work, step: Index, item: Array) -> None:
         (load, source), pipeline = self.arithmetic.find(self.inputs.key, work, step), self.shared.key_pipeline
-        load(source, self.shared.keys[pipeline.acquire(item)], pipeline.ready, item)
+        slot = pipeline.acquire(item)
+        load(source, self.shared.keys[slot], pipeline.ready, item)
+        if self.inputs.staged is not None:
+            corner = work.query_start, self.key_start(work, step)
+            block = self.inputs.staged.block(self.batch_shape, work.batch, work.head, *corner)
+            copies.load(block, self.operand(slot), pipeline.ready, item)
+
+    def operand(self, slot: Index) -> Matrix:
+        assert self.shared.operand is not None
+        return self.shared.operand[slot].columns(0, self.tiles.block_kv)
+
+    def with_operand(self, rules: Rules, slot: Index) -> Rules:
+        if self.inputs.staged is None:
+            return rules
+        return self.inputs.staged.into(
+            rules, self.operand(slot).rows(self.part * TILE_ROWS, TILE_ROWS).read()
+        )
 
     def load_queries(self, work: Work) -> None:
         pipeline, is_wide = self.shared.query_pipeline, self.inputs.descales is not None
         sources = [
-            self.tokens(self.inputs.query, work._replace(head=work.head + member), part)
+            self.queries(work._replace(head=work.head + member), part)
             for member, part in map(self.share, range(self.tiles.warpgroups))
         ]
         if is_wide or self.tiles.query_stages == 1:  # They will be read at the last moment.
@@ -166,12 +192,12 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
         return work, query
 
     def store(self, work: Work, output: Array, statistics: Statistics) -> None:
-        if self.inputs.descales is None:
+        if not self.writes_float32:
             slot = self.shared.query_pipeline.ready.slot(self.query_item(work.job.number))
             through = self.shared.queries[slot].columns(0, self.arithmetic.value_size)
-            copies.store_tile(output, through, self.tokens(self.outputs.output, work, self.part))
+            copies.store_tiles([output], [through], [self.output(work, self.part)])
         else:
-            self.store_float32(work, self.part, output, self.inputs.descales)
+            self.store_float32(work, self.part, output)
         self.store_statistics(work, self.part, statistics)
         if self.tiles.query_stages == 1:
             self.release_queries(work.job.number)

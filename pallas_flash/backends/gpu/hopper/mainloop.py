@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_flash.backends.gpu.common.forward_pass import Work
+from pallas_flash.backends.gpu.common.passes.forward_pass import Work
 from pallas_flash.backends.gpu.common.tile import masked_scores
 from pallas_flash.backends.gpu.ptx import wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, compute_now, keep_wide
@@ -117,7 +117,7 @@ class Mainloop:
             self.values.release(last)
             return output
 
-        return arithmetic.conclude(self.work.rules, state.running, finish)
+        return arithmetic.conclude(self.work, state.running, finish)
 
     def first_step(self, step: Index) -> State:
         kernel, item, job = self.kernel, self.done + step, self.work.job.number
@@ -146,6 +146,7 @@ class Mainloop:
 
         def finish(later: int) -> Scored:
             rules, value_descale = arithmetic.descales_of(self.work, step)
+            rules = kernel.with_operand(rules, slot)
             products = wgmma.finish(pending, later)
             self.keys.release(self.done + step)
             return Scored(masked_scores(rules, products, tile, is_partial), value_descale)
@@ -175,7 +176,7 @@ class Mainloop:
         _, stop = band.key_span(start, start + TILE_ROWS)
 
         def is_unseen(step: Array) -> Array:
-            return (step < work.walk.count - 1) & (work.walk.step(step)[0] * tiles.block_kv >= stop)
+            return (step < work.walk.count - 1) & (self.kernel.key_start(work, step) >= stop)
 
         def skip(step: Array) -> Array:
             self.keys.wait(done + step)

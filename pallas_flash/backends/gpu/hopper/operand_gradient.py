@@ -1,11 +1,12 @@
 """The loads and matmuls of an operand's gradient."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
 
-from pallas_flash.backends.gpu.common.backward_pass import Given
-from pallas_flash.backends.gpu.common.operand_pass import Factors, OperandKernel, Step
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
+from pallas_flash.backends.gpu.common.passes.operand_pass import Factors, OperandKernel, Step
 from pallas_flash.backends.gpu.ptx import copies, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.barriers import Barriers, Pipeline
@@ -28,7 +29,7 @@ class Scratch(NamedTuple):
 
 def operand_gradient(given: Given, index: int, target: Target) -> Array:
     width = max(given.problem.head_sizes)
-    block_kv, stages = (96, 4) if width <= 128 else (64, 2)
+    block_kv, stages = (96, 8 if width <= 64 else 4) if width <= 128 else (64, 2)
     scratch = Scratch(
         Buffer.declare(stages, BLOCK_Q, width, given.d_output.dtype),
         Buffer.declare(stages, block_kv, width, given.d_output.dtype),
@@ -55,10 +56,15 @@ class _Kernel(OperandKernel[Scratch]):
                     source, length, buffer[slot].columns(0, size), pipeline.ready, item, landing
                 )
 
-    def multiply(self, factors: Factors) -> Array:
+    def multiply(self, factors: Factors) -> Callable[[int], Array]:
         lefts, rights, pipeline, _ = self.shared
         slot = pipeline.wait(factors.item)
         left = lefts[slot].rows(warpgroup_index() * TILE_ROWS, TILE_ROWS).columns(0, factors.size)
-        product = wgmma.finish(wgmma.start(left, rights[slot].columns(0, factors.size).T))
-        pipeline.release(factors.item)
-        return product
+        pending = wgmma.start(left, rights[slot].columns(0, factors.size).T)
+
+        def finish(later: int) -> Array:
+            product = wgmma.finish(pending, later)
+            pipeline.release(factors.item)
+            return product
+
+        return finish

@@ -16,6 +16,9 @@ class ForwardTiles(NamedTuple):
     overlap: bool = True  # Whether a warpgroup's softmax overlaps its own `P V`, which takes more registers.
     software_exp2: float = 0.0
     heads: int = 1  # Of one group, whose tiles of queries share each block of keys.
+    parts: int = 1  # Into how many jobs a tile's keys are split.
+    follows_window: bool = False  # Whether blocks of keys start where a tile's window does.
+    stages_operand: bool = False  # Whether a bias arrives in shared memory with the keys.
 
     @property
     def warpgroups(self) -> int:
@@ -28,6 +31,9 @@ class BackwardTiles(NamedTuple):
     stages: int = 2
     key_stages: int = 1  # With two, a tile's keys arrive while the tile before is being computed.
     staged: bool = True  # Whether dQ is added by way of shared memory, which does not hold up the warpgroup.
+    exchange_stages: int = 2  # Of dS. One takes a barrier more.
+    relay: bool = False  # Whether the kernel begins and rounds dQ itself.
+    stages_operand: bool = False  # Whether a bias arrives with the queries, in the place of its dS.
 
     @property
     def shares_keys(self) -> bool:

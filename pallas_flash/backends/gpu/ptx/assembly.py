@@ -111,6 +111,12 @@ def warp_index() -> Array:
     return inline(lambda _: _from_registers([mosaic.warp_idx(sync=True)], INT), [], INT) & 3
 
 
+@with_twin(lambda value: value)
+def uniform(value: Array) -> Any:
+    """Lane 0's value. What derives from it may live in the registers that a warp's threads share."""
+    return ptx("shfl.sync.idx.b32 $out, $value, 0, 31, 0xffffffff;", INT, value=value)
+
+
 def first_element() -> tuple[Array, Array]:
     """The row and column of the first element that this thread holds of any tile."""
     thread = thread_index()

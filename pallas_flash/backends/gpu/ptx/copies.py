@@ -3,7 +3,7 @@
 Reads past the end of an array give zeros, and writes there are dropped.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ class Tokens(NamedTuple):
     batch: Index
     start: Index
     head: Index
+    column: Index = 0  # Only TMA can start at another.
 
     @property
     def extent(self) -> int:
@@ -39,7 +40,8 @@ class Tokens(NamedTuple):
 
     def plain(self, like: Matrix) -> Ref:
         rows = pl.ds(jnp.int32(self.start), like.num_rows)
-        return self.ref.at[self.batch, rows, self.head, pl.ds(_traced(like.column), like.num_columns)]
+        columns = pl.ds(_traced(self.column + like.column), like.num_columns)
+        return self.ref.at[self.batch, rows, self.head, columns]
 
 
 def _load_twin(source: Tokens, target: Matrix, done: Barriers, event: Index) -> None:
@@ -140,19 +142,22 @@ def store(source: Matrix, target: Tokens) -> None:
     ptx("cp.async.bulk.commit_group;")
 
 
-def _store_tile_twin(tile: Array, through: Matrix, target: Tokens) -> None:
-    through.write(tile)
-    plgpu.commit_smem()
-    store(through, target)
+def _store_tiles_twin(tiles: Sequence[Array], through: Sequence[Matrix], targets: Sequence[Tokens]) -> None:
+    for tile, matrix, target in zip(tiles, through, targets, strict=True):
+        matrix.write(tile)
+        plgpu.commit_smem()
+        store(matrix, target)
 
 
-@with_twin(_store_tile_twin)
-def store_tile(tile: Array, through: Matrix, target: Tokens) -> None:
-    """Starts to store a tile by way of shared memory. Each warp sends its own rows, and waits for none."""
-    through.write(tile)
+@with_twin(_store_tiles_twin)
+def store_tiles(tiles: Sequence[Array], through: Sequence[Matrix], targets: Sequence[Tokens]) -> None:
+    """Starts to store tiles by way of shared memory. Each warp sends its own rows, and waits for none."""
+    for tile, matrix in zip(tiles, through, strict=True):
+        matrix.write(tile)
     ptx("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;")
     first = 16 * assembly.warp_index()
-    store(through.rows(first, 16), target._replace(start=target.start + first))
+    for matrix, target in zip(through, targets, strict=True):
+        store(matrix.rows(first, 16), target._replace(start=target.start + first))
 
 
 @with_twin(lambda: plgpu.wait_smem_to_gmem(0))
@@ -185,11 +190,13 @@ def _expect(barriers: Barriers, event: Index, size: int) -> Array:
 
 def _panels(matrix: Matrix, array: Any, buffer: Any, *place: Any) -> Iterator[Any]:
     """For each panel of `matrix`: the global array, the window on it, and the panel's shared memory."""
-    batch, start, head, slot, row = (arith.index_cast(ir.IndexType.get(), x.registers.item()) for x in place)
+    index = ir.IndexType.get()
+    batch, start, head, first, slot, row = (arith.index_cast(index, x.registers.item()) for x in place)
     slots, rows, columns = matrix.ref.shape
     panels = mosaic.memref_reshape(buffer, (slots, columns // PANEL, rows, PANEL))
     for column in range(matrix.column, matrix.column + matrix.num_columns, PANEL):
-        window = (batch, mosaic.ds(start, matrix.num_rows), head, mosaic.ds(column, PANEL))
+        columns = mosaic.ds(arith.addi(first, mosaic.c(column, index)), PANEL)
+        window = (batch, mosaic.ds(start, matrix.num_rows), head, columns)
         panel = mosaic.memref_slice(panels, (slot, column // PANEL, mosaic.ds(row, matrix.num_rows)))
         yield array, window, panel
 
@@ -200,6 +207,6 @@ def _copy_panel(context: Any, source: Any, target: Any, window: Any, **barrier: 
     context.async_copy(src_ref=source, dst_ref=target, **how, **barrier)
 
 
-def _traced(index: int) -> Array:
+def _traced(index: Index) -> Array:
     """Pallas checks a static slice against the array's bounds, but lets a traced one overhang."""
     return lax.add(jnp.int32(index), jnp.int32(0))

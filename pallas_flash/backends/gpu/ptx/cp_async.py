@@ -14,14 +14,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.backends.gpu.ptx.assembly import Ref, nothing, ptx, thread_index, with_twin
-from pallas_flash.backends.gpu.ptx.barriers import divide
+from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import warpgroup_index
 from pallas_flash.backends.gpu.ptx.shared import PANEL, ROW_BYTES, Matrix
 from pallas_flash.core.operands import pytree
 from pallas_flash.core.tile import Index
 
-_THREADS = 128  # In a warpgroup. Eight of them copy one row of a panel.
+_THREADS = 32 * WARPS  # In a warpgroup.
 
 
 @pytree
@@ -43,7 +43,7 @@ class BlockBarrier:
         ptx("bar.sync 0;")
 
 
-def _load_twin(source: Tokens, length: Index, target: Matrix, warpgroups: int = 1, first: Index = 0) -> None:
+def _load_twin(source: Tokens, length: Index, target: Matrix, warps: int = WARPS, first: Index = 0) -> None:
     def copy(row: int, count: int) -> None:
         head = source.ref[source.batch, :, source.head, :]
         rows = source.start + row + jnp.arange(count)[:, None]
@@ -53,7 +53,7 @@ def _load_twin(source: Tokens, length: Index, target: Matrix, warpgroups: int = 
         is_read = (first <= rows) & (rows < length) & (columns < head.shape[1])
         target.rows(row, count).write(jnp.where(is_read, values, 0))
 
-    if warpgroups == 1:
+    if (warpgroups := warps // WARPS) == 1:
         return copy(0, target.num_rows)
     bounds = [target.num_rows * index // warpgroups for index in range(warpgroups + 1)]
     for index, (row, stop) in enumerate(itertools.pairwise(bounds)):
@@ -61,14 +61,14 @@ def _load_twin(source: Tokens, length: Index, target: Matrix, warpgroups: int = 
 
 
 @with_twin(_load_twin)
-def load(source: Tokens, length: Index, target: Matrix, warpgroups: int = 1, first: Index = 0) -> None:
-    """Starts a copy by the calling warpgroup, or by all `warpgroups` of the block together.
+def load(source: Tokens, length: Index, target: Matrix, warps: int = WARPS, first: Index = 0) -> None:
+    """Starts a copy by so many neighbouring `warps` together: one, two, a warpgroup, or the whole block.
 
     Tokens before `first` and from `length` on, which must lie within the array, are not read and become
-    zeros. So do columns past the array's, up to the end of their panel.
+    zeros. So do columns past the array's, up to the end of their panel or, in a narrow matrix, its half.
     """
-    instruction = "@exists cp.async.cg.shared.global [$shared + {offset}], [at], 16, outside;"
-    _for_each_piece(instruction, source, length, target, _thread_among(warpgroups), warpgroups, first)
+    instruction = "@exists cp.async.cg.shared.global {shared}, [at], 16, outside;"
+    _for_each_piece(instruction, source, length, target, _thread_among(warps), warps, first)
 
 
 def _load_flat_twin(source: Ref, target: Ref) -> None:
@@ -86,7 +86,7 @@ def load_flat(source: Ref, target: Ref) -> None:
     for start in range(0, size, 16 * _THREADS):
         lines.append(f"setp.lt.s32 p, $first, {size - start};")
         lines.append(f"@p cp.async.cg.shared.global [to + {start}], [at + {start}], 16;")
-    ptx("\n".join(lines), source=source, target=target, first=16 * _thread_among(1))
+    ptx("\n".join(lines), source=source, target=target, first=16 * _thread_among(WARPS))
 
 
 @with_twin(nothing)
@@ -101,7 +101,7 @@ def wait(later: int = 0) -> None:
     ptx(f"cp.async.wait_group {later};")
 
 
-def _store_twin(source: Matrix, target: Tokens) -> None:
+def _store_twin(source: Matrix, target: Tokens, warps: int = WARPS) -> None:
     length, size = target.ref.shape[1], min(source.num_columns, target.ref.shape[3] - source.column)
     values = source.read()[:, :size]
 
@@ -111,13 +111,13 @@ def _store_twin(source: Matrix, target: Tokens) -> None:
 
 
 @with_twin(_store_twin)
-def store(source: Matrix, target: Tokens) -> None:
-    """Copies as much of a matrix as fits into the array, through the calling warpgroup's registers."""
-    instruction = """@exists ld.shared.v4.b32 {{x0, x1, x2, x3}}, [$shared + {offset}];
+def store(source: Matrix, target: Tokens, warps: int = WARPS) -> None:
+    """Copies as much of a matrix as fits into the array, through the registers of so many `warps`."""
+    instruction = """@exists ld.shared.v4.b32 {{x0, x1, x2, x3}}, {shared};
         not.pred inside, outside; and.pred inside, inside, exists;
         @inside st.global.v4.b32 [at], {{x0, x1, x2, x3}};"""
     # The empty instruction keeps the compiler from holding on to a load's addresses through a whole kernel.
-    _for_each_piece(instruction, target, target.ref.shape[1], source, ptx("", _thread_among(1)), 1)
+    _for_each_piece(instruction, target, target.ref.shape[1], source, ptx("", _thread_among(warps)), warps)
 
 
 def _for_each_piece(
@@ -126,17 +126,21 @@ def _for_each_piece(
     length: Index,
     matrix: Matrix,
     thread: Array,
-    warpgroups: int,
+    warps: int,
     first: Index = 0,
 ) -> None:
-    """Emits `instruction` for each 16 bytes of `matrix` that fall to this `thread` of `warpgroups`.
+    """Emits `instruction` for each 16 bytes of `matrix` that fall to this `thread` of so many `warps`.
 
-    It may use their place in the array (`at`), whether the matrix has that row (`exists`), and whether the
-    array lacks the row or the column (`outside`).
+    It may use their places in the array (`at`) and in the matrix (`{shared}`), whether the matrix has that
+    row (`exists`), and whether the array lacks the row or the column (`outside`).
     """
     _, _, heads, size = tokens.ref.shape
-    stride, (row, piece) = 2 * heads * size, divide(thread, 8)
-    rows_at_once = warpgroups * _THREADS // 8
+    width = PANEL if matrix.num_columns > PANEL // 2 else PANEL // 2  # Of a row, that threads copy together.
+    stride, (row, piece) = 2 * heads * size, divide(thread, width // 8)
+    rows_at_once = 32 * warps // (width // 8)
+    shared = matrix.address + row * ROW_BYTES + 16 * (piece ^ (row & 7))
+    # The swizzle repeats every 8 rows. Four rows further down, a row's halves have changed places.
+    between = {"between": shared ^ 64} if rows_at_once % 8 else {}
     early = {} if isinstance(first, int) else {"early": first - tokens.start - row}
     lines = [
         ".reg .pred exists, outside, inside; .reg .b64 first, at; .reg .b32 x<4>;",
@@ -150,21 +154,23 @@ def _for_each_piece(
             lines.append(f"setp.le.s32 outside, $remaining, {down};")
             if early:
                 lines.append(f"setp.gt.or.s32 outside, $early, {down}, outside;")
-            if column + PANEL > size:
+            if column + width > size:
                 lines.append(f"setp.ge.or.s32 outside, $piece, {(size - column) // 8}, outside;")
             lines.append(f"add.s64 at, first, {down * stride + 2 * column};")
-            lines.append(instruction.format(offset=down * ROW_BYTES + across // PANEL * matrix.panel_bytes))
+            offset = down * ROW_BYTES + across // PANEL * matrix.panel_bytes
+            lines.append(instruction.format(shared=f"[${'between' if down % 8 else 'shared'} + {offset}]"))
     ptx(
         "\n".join(lines),
         array=tokens.all_rows(),
-        shared=matrix.address + row * ROW_BYTES + 16 * (piece ^ (row & 7)),
+        shared=shared,
         token=tokens.start + row,
         remaining=length - tokens.start - row,
         row=row,
         piece=piece,
         **early,
+        **between,
     )
 
 
-def _thread_among(warpgroups: int) -> Array:
-    return thread_index() if warpgroups > 1 else thread_index() & (_THREADS - 1)
+def _thread_among(warps: int) -> Array:
+    return thread_index() if warps > WARPS else thread_index() & (32 * warps - 1)

@@ -12,6 +12,8 @@ from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, first_element
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.core.tile import Index
 
+_PLACES = 8  # A transposed tile starts at a multiple of so many rows.
+
 
 def _store_twin(
     tile: Array, target: Ref, row: Index, column: Index, *, row_stride: int, transposed: bool = False
@@ -20,7 +22,11 @@ def _store_twin(
     starts = jnp.int32(row), jnp.int32(column)
     inside = [jnp.minimum(target.shape[axis] - starts[axis], tile.shape[axis]) for axis in (0, 1)]
     limits = target.shape[0], target.shape[1] - (column if isinstance(column, int) else 0)
-    possible = [{min(size, end), end % size} - {0} for end, size in zip(limits, tile.shape, strict=True)]
+    steps = [_PLACES if transposed else tile.shape[0], tile.shape[1]]
+    possible = [
+        {min(size, end - start) for start in range(0, end, step)}
+        for end, size, step in zip(limits, tile.shape, steps, strict=True)
+    ]
     for rows, columns in itertools.product(*possible):
 
         @pl.when((inside[0] == rows) & (inside[1] == columns))

@@ -37,7 +37,7 @@ def dot_each(lefts: Sequence[Matrix | Array], b: Matrix, plus: Sequence[Array] |
     """`dot` for several left operands."""
     inner, columns = b.shape
     assert inner % 16 == 0 and columns % 8 == 0
-    assert all(a.shape == (TILE_ROWS, inner) and a.dtype == b.dtype for a in lefts)
+    assert all(a.shape[1] == inner and a.dtype == b.dtype for a in lefts)
     lines = [f".reg .b32 at, right<4>, left<{4 * len(lefts)}>; .reg .f32 zero; mov.f32 zero, 0.0;"]
     for step in range(inner // 16):
         lines += [_load_left(a, tile, step) for tile, a in enumerate(lefts)]
@@ -61,7 +61,7 @@ def dot_each(lefts: Sequence[Matrix | Array], b: Matrix, plus: Sequence[Array] |
 @with_twin(lambda tile, target: target.write(tile))
 def write(tile: Array, target: Matrix) -> None:
     """`Matrix.write` for GPUs that have no `stmatrix`. Other warps see the tile after a barrier."""
-    assert tile.shape == target.shape
+    assert tile.shape[1] == target.shape[1]
     line, pair = divide(lane_index(), 4)
     lines = [".reg .b32 at, block;"]
     for register in range(tile.shape[1] // 4):  # Each is one 8 × 8 block.
@@ -71,6 +71,11 @@ def write(tile: Array, target: Matrix) -> None:
         lines.append(f"{move} block, $tile[{register}]; {step} st.shared.b32 {place}, block;")
     address = _own_rows("target", target, line * (ROW_BYTES + 16) + 4 * pair)
     ptx("\n".join(lines), tile=tile.astype(target.dtype), **address)
+
+
+def warp_in(matrix: Matrix) -> Array:
+    """Which 16 rows are the calling warp's. A matrix of 16 or 32 belongs to one warp or to two."""
+    return warp_index() if matrix.shape[0] == TILE_ROWS else warp_index() & matrix.shape[0] // 16 - 1
 
 
 def _multiply(dtype: Any, tile: int, half: int, group: int, adds: bool) -> str:
@@ -111,8 +116,8 @@ def _own_rows(name: str, matrix: Matrix, lane: Array) -> dict[str, Array]:
     """The two parts of the address of the calling warp's 16 rows."""
     start = matrix.address
     if matrix.transposed:
-        return {name: start, f"{name}_lane": lane ^ (32 * warp_index())}
-    return {name: start + 16 * ROW_BYTES * warp_index(), f"{name}_lane": lane}
+        return {name: start, f"{name}_lane": lane ^ (32 * warp_in(matrix))}
+    return {name: start + 16 * ROW_BYTES * warp_in(matrix), f"{name}_lane": lane}
 
 
 def _step(matrix: Matrix, name: str, row: int, column: int) -> tuple[str, str]:

@@ -10,7 +10,9 @@ from jax import Array, lax
 
 from pallas_flash.backends.gpu.ptx import assembly, copies
 from pallas_flash.backends.gpu.ptx.assembly import ONE_LANE, Ref, lane_index, ptx, warp_index, with_twin
+from pallas_flash.backends.gpu.ptx.barriers import divide
 
+MOST_COUNTED = 1 << 15  # `draw` serves fewer contributions than this.
 # Sets the register `at` to a thread's or a warp's place in the sum.
 _LOCATE = ".reg .b64 at; mad.wide.s32 at, $offset, 1, $total;"
 
@@ -44,6 +46,70 @@ def load(total: Ref) -> Array:
     loads = _per_group(tile, "ld.global.nc.v4.f32 {{$out[{registers}]}}, [at + {offset}];")
     offset = warp_index() * tile.size + lane_index() * 16
     return ptx(f"{_LOCATE} {loads}", tile, total=total, offset=offset)
+
+
+def _store_twin(tile: Array, total: Ref) -> None:
+    total[...] = tile
+
+
+@with_twin(_store_twin)
+def store(tile: Array, total: Ref) -> None:
+    """Begins a sum, whatever its memory held."""
+    stores = _per_group(tile, "st.global.cg.v4.f32 [at + {offset}], {{$tile[{registers}]}};")
+    ptx(f"{_LOCATE} {stores}", tile=tile, total=total, offset=warp_index() * tile.size + lane_index() * 16)
+
+
+def _load_if_twin(wanted: Array, total: Ref) -> Array:
+    return lax.cond(wanted, lambda: total[...], lambda: jnp.zeros(total.shape, total.dtype))
+
+
+@with_twin(_load_if_twin)
+def load_if(wanted: Array, total: Ref) -> Array:
+    """A sum that other blocks of this kernel have written, or else zeros. It does not wait for the values."""
+    tile = jax.ShapeDtypeStruct(total.shape, jnp.float32)
+    zeros = " ".join(f"mov.f32 $out[{i}], 0.0;" for i in range(tile.shape[1] // 2))
+    loads = _per_group(tile, "@p ld.relaxed.gpu.global.v4.f32 {{$out[{registers}]}}, [at + {offset}];")
+    text = f"{_LOCATE} .reg .pred p; setp.ne.b32 p, $wanted, 0; {zeros} {loads}"
+    offset = warp_index() * tile.size + lane_index() * 16
+    return ptx(text, tile, total=total, offset=offset, wanted=wanted.astype(jnp.int32))
+
+
+@with_twin(assembly.nothing)
+def discard(total: Ref) -> None:
+    """Drops the calling warp's part of a sum from the L2 cache, which would otherwise write it to memory."""
+    text = ".reg .pred p;" + " ".join(
+        f"setp.lt.s32 p, $lane, {total.size - start}; @p discard.global.L2 [at + {start}], 128;"
+        for start in range(0, total.size, 32 * 128)
+    )
+    lane = lane_index() * 128
+    ptx(f"{_LOCATE} {text}", total=total, offset=warp_index() * total.size + lane, lane=lane)
+
+
+@with_twin(assembly.nothing)
+def converge() -> None:
+    """Orders all lanes' additions before what one lane does next. A fence would wait for them to land."""
+    ptx("bar.warp.sync 0xffffffff;")
+
+
+def _draw_twin(counts: Ref) -> tuple[Array, Array]:
+    """In a word of its own, because the interpreter takes atomic operations on one word for a race."""
+    place = counts[1]
+    counts[1] = place + 1
+    return place, jnp.int32(0)
+
+
+@with_twin(_draw_twin)
+def draw(counts: Ref) -> tuple[Array, Array]:
+    """The next place among a sum's contributions, and how many have been counted. Both share one word."""
+    text = f""".reg .pred p; setp.eq.b32 p, $lane, 0; mov.b32 $out, 0;
+        @p atom.acquire.gpu.global.add.s32 $out, [$count], {MOST_COUNTED};"""
+    return divide(assembly.uniform(ptx(text, assembly.INT, lane=lane_index(), count=counts)), MOST_COUNTED)
+
+
+@with_twin(assembly.nothing)  # The interpreter's one block makes all contributions, one after another.
+def wait_for_at_least(count: Ref, needed: Array, seen: Array) -> None:
+    """Waits until `needed` contributions have been counted, in a word that `draw` may use too."""
+    lax.while_loop(lambda seen: seen < needed, lambda _: _acquire(count) & MOST_COUNTED - 1, seen)
 
 
 def wait_for_count(count: Ref, mine: Array) -> None:

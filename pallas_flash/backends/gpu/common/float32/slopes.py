@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_flash.backends.gpu.common.backward_pass import Given
 from pallas_flash.backends.gpu.common.float32 import rounding
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
 from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.features.scores import Factor, ScoreFeature, Scores
 from pallas_flash.core.operands import pytree

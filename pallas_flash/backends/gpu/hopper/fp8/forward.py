@@ -16,9 +16,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_flash.backends.gpu.common import forward_pass
-from pallas_flash.backends.gpu.common.forward_pass import Work
 from pallas_flash.backends.gpu.common.inputs import flat_batch, pad_heads
+from pallas_flash.backends.gpu.common.passes import forward_pass
+from pallas_flash.backends.gpu.common.passes.forward_pass import Work
 from pallas_flash.backends.gpu.common.tile import RegisterRows, token_positions, zeros
 from pallas_flash.backends.gpu.hopper import forward as base
 from pallas_flash.backends.gpu.hopper.arithmetic import Arithmetic
@@ -128,7 +128,7 @@ class _EightBits(Arithmetic[Output]):
     def prepare_queries(self, work: Work, query: Matrix) -> Work:
         kernel, descale = self.kernel, None
         pl.when(work.job.number == 0)(lambda: kernel.shared.fp8.constants.wait(0))
-        tokens = kernel.tokens(kernel.inputs.query, work, kernel.part)
+        tokens = kernel.queries(work, kernel.part)
         if self.rounding.query is not None:
             descales, block = self.rounding.query, divide(tokens.start, quantization.QUERY_BLOCK)[0]
             descale = descales[tokens.batch, tokens.head, jnp.minimum(block, descales.shape[2] - 1)]
@@ -200,13 +200,13 @@ class _EightBits(Arithmetic[Output]):
         return output.rescale(factors, value_descale)
 
     def conclude(
-        self, rules: Rules, running: Running, finish_pv: Callable[[], Output]
+        self, work: Work, running: Running, finish_pv: Callable[[], Output]
     ) -> tuple[Array, Statistics]:
         """Where the matmuls have summed the weights, the softmax's own sum is unused and never computed."""
         output, spread = finish_pv(), self.softmax.rows.spread
         if output.total is not None:
             running = running._replace(total=spread(output.total / ONES, zeros(ONES)))
-        normaliser, statistics = self.softmax.finish(running, rules)
+        normaliser, statistics = self.softmax.finish(running, work.rules)
         return output.tile * spread(normaliser * output.descale, output.tile), statistics
 
 

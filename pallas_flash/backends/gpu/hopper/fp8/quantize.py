@@ -194,7 +194,7 @@ class _Kernel:
         else:
             through, target = self.tokens, source._replace(ref=self.outputs.keys)
         through = through.rows(start, TILE_ROWS).columns(0, packed.shape[1])
-        copies.store_tile(packed, through, target._replace(start=target.start + start))
+        copies.store_tiles([packed], [through], [target._replace(start=target.start + start)])
 
 
 def rotated(tokens: Matrix, panel: Matrix | None) -> Array:

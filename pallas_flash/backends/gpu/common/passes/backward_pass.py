@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_flash.backends.gpu.common import staging
 from pallas_flash.backends.gpu.common.inputs import WEIGHT_BOOST, Descales, flat_batch
 from pallas_flash.backends.gpu.common.kernel import Kernel
 from pallas_flash.backends.gpu.common.limits import Tiles
-from pallas_flash.backends.gpu.common.scheduler import Job, Schedule, even_sections
+from pallas_flash.backends.gpu.common.scheduler import Job, Schedule, count_parts, even_sections
+from pallas_flash.backends.gpu.common.staging import Staged
 from pallas_flash.backends.gpu.common.tile import RegisterTile, per_column
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.common.walk import Walk, entry_of
@@ -29,6 +31,9 @@ from pallas_flash.core.features.masks import EMPTY
 from pallas_flash.core.numerics import gradient
 from pallas_flash.core.problem import Problem, Rules
 from pallas_flash.core.tile import Index
+
+_QUERIES_PER_KEY = 4  # In each part of a split walk, so that the parts' dK and dV stay smaller than dQ.
+_PART_OVERHEAD = 192  # In queries.
 
 
 class Given(NamedTuple):
@@ -50,14 +55,17 @@ class Inputs(NamedTuple):
     descales: Descales | None
     lists: plan.BlockLists | None
     places: Ref  # With lists, if deterministic: how many tiles of keys add to a block of dQ before this one.
+    visitors: Ref  # With lists, if the kernel rounds dQ: how many add to a block in all.
+    staged: Staged | None = None
 
 
 class Outputs(NamedTuple):
-    d_query: Ref
+    workspace: Ref  # The float32 sums of dQ.
+    d_query: Ref  # If the kernel rounds them itself.
     d_key: Ref
     d_value: Ref
     counter: Ref
-    counts: Ref  # If deterministic: for each block of dQ and each warp, how many tiles have added to it.
+    counts: Ref  # For each block of dQ and each warp, how many tiles have added to it, if any waits for that.
 
 
 def count_terms(problem: Problem) -> int:
@@ -72,7 +80,7 @@ def schedule_for(
     deterministic: bool,
     single_heads: bool = False,
 ) -> Schedule:
-    """If it takes that to fill the GPU, a group of heads is split into parts with their own dK and dV."""
+    """If it takes that to fill the GPU, a group's heads and then the queries are split into parts."""
     num_tiles, group = pl.cdiv(problem.num_keys, block_kv), problem.group_size
     heads, is_even = problem.total_heads // group, problem.rules.sees_all
     divisors = (n for n in range(1, group) if group % n == 0 and not single_heads)
@@ -81,7 +89,11 @@ def schedule_for(
     section = 1 if is_even else even_sections(heads, max(cache_bytes // head_bytes, 2))
     # A tile that waits for earlier tiles must be able to count on their having started.
     on_demand = deterministic or (not is_even and heads * num_tiles > target.multiprocessors)
-    return Schedule(heads, num_tiles, section, target.multiprocessors, on_demand)
+    queries = problem.num_queries * problem.total_heads // heads
+    most = problem.num_queries // (_QUERIES_PER_KEY * problem.num_keys)
+    parts = count_parts(heads * num_tiles, target.multiprocessors, queries, most, _PART_OVERHEAD)
+    schedule = Schedule(heads, num_tiles, section, target.multiprocessors, on_demand)
+    return schedule._replace(parts=parts, sequences=staging.sequences_that_share(problem))
 
 
 def run(
@@ -89,32 +101,50 @@ def run(
     given: Given,
     tiles: Tiles,
     schedule: Schedule,
-    workspace: Array,
+    workspace: Any,
     warpgroups: int,
     deterministic: bool,
+    rounds: bool = False,
+    staged: Staged | None = None,
 ) -> tuple[Array, Array, Array]:
-    """`start` launches the kernel, of which `warpgroups` add to dQ. Returns the workspace, dK and dV."""
+    """`start` launches the kernel, of which `warpgroups` add to dQ.
+
+    Returns dQ if the kernel `rounds` it and else the workspace, and then dK and dV.
+    """
     problem, descales = given.problem, given.descales
     query, key, value, d_output = map(flat_batch, (problem.query, problem.key, problem.value, given.d_output))
     terms, dtype = _stack_terms(given.terms, tiles.block_q), query.dtype if descales is None else jnp.float32
-    rules, lists, places = rules_for_kernel(problem.rules, problem.batch_shape), None, None
-    if problem.rules.masks:
-        verdicts = plan.survey(problem, tiles.block_q, tiles.block_kv).mT
-        lists = plan.list_blocks(verdicts)
-        places = jnp.cumsum(verdicts != EMPTY, axis=-2, dtype=jnp.int32) - 1 if deterministic else None
+    rules, is_shared = rules_for_kernel(problem.rules, problem.batch_shape), workspace is not None
+    lists, places, visitors = _list_blocks(problem, tiles, rounds)
 
     def partial_sums(x: Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*x.shape[:2], schedule.heads // len(x), x.shape[3]), dtype)
+        heads = schedule.heads // len(x) * schedule.parts
+        return jax.ShapeDtypeStruct((*x.shape[:2], heads, x.shape[3]), dtype)
 
-    def summed(x: Array, like: Array) -> Array:
-        return x.reshape(*like.shape[:-1], -1, like.shape[-1]).sum(-2, dtype=jnp.float32).astype(dtype)
-
-    counts = jnp.zeros((*workspace.shape[:2], warpgroups * WARPS), jnp.int32) if deterministic else None
-    workspace, d_key, d_value, _, _ = start(
-        Inputs(query, key, value, d_output, terms, rules, descales, lists, places),
-        Outputs(workspace, partial_sums(key), partial_sums(value), schedule.counter(), counts),
+    waits = is_shared and (deterministic or rounds)
+    counts = jnp.zeros((*workspace.shape[:2], warpgroups * WARPS), jnp.int32) if waits else None
+    places, visitors = places if waits and deterministic else None, visitors if waits and rounds else None
+    d_query = jax.ShapeDtypeStruct(query.shape, dtype) if rounds else None
+    workspace, d_query, d_key, d_value, _, _ = start(
+        Inputs(query, key, value, d_output, terms, rules, descales, lists, places, visitors, staged),
+        Outputs(workspace, d_query, partial_sums(key), partial_sums(value), schedule.counter(), counts),
     )
-    return workspace, summed(d_key, key), summed(d_value, value)
+    return d_query if rounds else workspace, summed_over_heads(d_key, key), summed_over_heads(d_value, value)
+
+
+def summed_over_heads(x: Array, like: Array) -> Array:
+    """Joins the partial sums of dK or dV that several jobs have written for each head."""
+    return x.reshape(*like.shape[:-1], -1, like.shape[-1]).sum(-2, dtype=jnp.float32).astype(x.dtype)
+
+
+def _list_blocks(problem: Problem, tiles: Tiles, rounds: bool) -> tuple[Any, Any, Any]:
+    """The lists, places and visitors of `Inputs`. A kernel that rounds dQ must visit all of it."""
+    if not problem.rules.masks and (not rounds or problem.rules.band.shows_each_query_a_key):
+        return None, None, None
+    verdicts = plan.survey(problem, tiles.block_q, tiles.block_kv)
+    verdicts = (plan.with_every_row_visited(verdicts) if rounds else verdicts).mT
+    counted = jnp.cumsum(verdicts != EMPTY, axis=-2, dtype=jnp.int32)
+    return plan.list_blocks(verdicts), counted - 1, (verdicts != EMPTY).sum(-2, jnp.int32, keepdims=True)
 
 
 def _stack_terms(terms: gradient.RowTerms, block_q: int) -> Array:
@@ -122,6 +152,29 @@ def _stack_terms(terms: gradient.RowTerms, block_q: int) -> Array:
     length = terms.delta.shape[-1]
     rows = [jnp.pad(x.reshape(-1, length), ((0, 0), (0, -length % block_q))) for x in terms if x is not None]
     return jnp.concatenate([x.reshape(len(x), -1, block_q) for x in rows], axis=2).view(jnp.int32)
+
+
+def rounded(weights: Array, d_scores: Array, dtype: Any, descales: Descales | None) -> tuple[Array, Array]:
+    return (weights if descales is None else weights * WEIGHT_BOOST).astype(dtype), d_scores.astype(dtype)
+
+
+class Scaling(NamedTuple):
+    """The factors that one head's matmuls leave out of its gradients."""
+
+    rules: Rules
+    descales: Any
+
+    def d_query(self, total: Array) -> Array:
+        total, descales = total * self.rules.scale, self.descales
+        return total if descales is None else total * (descales.value * descales.d_output) * descales.key
+
+    def d_key(self, total: Array) -> Array:
+        total, descales = total * self.rules.scale, self.descales
+        return total if descales is None else total * (descales.value * descales.d_output) * descales.query
+
+    def d_value(self, total: Array) -> Array:
+        total, descales = total * self.rules.output_factor, self.descales
+        return total if descales is None else total * (descales.d_output / WEIGHT_BOOST)
 
 
 class KeyBlock(NamedTuple):
@@ -143,6 +196,7 @@ class Head(NamedTuple):
     rules: Rules
     walk: Walk
     places: Any
+    visitors: Any
 
 
 class Share(NamedTuple):
@@ -161,10 +215,15 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
     @property
     def group_size(self) -> int:
         """How many query heads a job sums over."""
-        return self.inputs.query.shape[2] // self.outputs.d_key.shape[2]
+        return self.inputs.query.shape[2] * self.schedule.parts // self.outputs.d_key.shape[2]
 
     def key_block(self, job: Job) -> KeyBlock:
-        return KeyBlock(job, *divide(job.head, self.outputs.d_key.shape[2]), job.rank * self.tiles.block_kv)
+        batch, head = divide(job.head * self.schedule.parts + job.part, self.outputs.d_key.shape[2])
+        return KeyBlock(job, batch, head, job.rank * self.tiles.block_kv)
+
+    def first_head(self, keys: KeyBlock) -> Array:
+        """Of the queries."""
+        return divide(keys.head, self.schedule.parts)[0] * self.group_size
 
     def key_tokens(self, ref: Ref, keys: KeyBlock) -> Tokens:
         key_head = divide(keys.head, self.outputs.d_key.shape[2] // self.inputs.key.shape[2])[0]
@@ -182,15 +241,16 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         inputs = self.inputs
 
         def visit_member(member: Index, state: S) -> S:
-            number = keys.head * self.group_size + member
-            rules, lists, places = self.select(
-                (inputs.rules, inputs.lists, inputs.places), keys.batch, number
+            number = self.first_head(keys) + member
+            rules, lists, places, visitors = self.select(
+                (inputs.rules, inputs.lists, inputs.places, inputs.visitors), keys.batch, number
             )
             span = rules.band.query_span(keys.key_start, keys.key_start + self.tiles.block_kv)
             walk = Walk.over(span, self.tiles.block_q, lists, keys.job.rank)
+            walk = walk.part(keys.job.part, self.schedule.parts)
             walk = walk.reversed() if self.schedule.mirrored else walk
             row = keys.batch * inputs.query.shape[2] + number
-            return visit(Head(number, row, rules, walk, places), state)
+            return visit(Head(number, row, rules, walk, places, visitors), state)
 
         if self.group_size == 1:
             return visit_member(0, state)
@@ -225,9 +285,7 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         log2_sum, maximum, dtype = term(0), term(2) if rules.unbounded else None, self.inputs.key.dtype
         recomputed = gradient.recompute(rules, products, *located, log2_sum, maximum)
         weights, d_scores, _ = recomputed.gradient(d_weights(), term(1))
-        if self.inputs.descales is not None:
-            weights *= WEIGHT_BOOST
-        return weights.astype(dtype), d_scores.astype(dtype)
+        return rounded(weights, d_scores, dtype, self.inputs.descales)
 
     def place(self, keys: KeyBlock, head: Head, block: Array) -> Array:
         """How many blocks of keys before this one add to a block of dQ."""
@@ -238,15 +296,14 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
             return divide(stop - 1, self.tiles.block_kv)[0] - keys.job.rank
         return keys.job.rank - divide(start, self.tiles.block_kv)[0]
 
-    def finished_d_key(self, keys: KeyBlock, total: Array) -> Array:
-        given = self.select(self.inputs.rules.given_scale, keys.batch)
-        d_key = total * (self.inputs.rules.constant_scale if given is None else given)
-        descales = self._descales(keys)
-        return d_key if descales is None else d_key * (descales.value * descales.d_output) * descales.query
+    def visitors(self, head: Head, block: Array) -> Array:
+        """How many blocks of keys add to a block of dQ."""
+        if head.visitors is not None:
+            return entry_of(head.visitors, 0, block)
+        span = head.rules.band.key_span(block * self.tiles.block_q, (block + 1) * self.tiles.block_q)
+        return Walk.over(span, self.tiles.block_kv, None, block).count
 
-    def finished_d_value(self, keys: KeyBlock, total: Array) -> Array:
-        d_value, descales = total * self.inputs.rules.output_factor, self._descales(keys)
-        return d_value if descales is None else d_value * (descales.d_output / WEIGHT_BOOST)
-
-    def _descales(self, keys: KeyBlock) -> Any:
-        return self.select(self.inputs.descales, keys.batch, keys.head * self.group_size)
+    def scaling(self, keys: KeyBlock) -> Scaling:
+        return Scaling(
+            *self.select((self.inputs.rules, self.inputs.descales), keys.batch, self.first_head(keys))
+        )

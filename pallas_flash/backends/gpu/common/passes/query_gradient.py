@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_flash.backends.gpu.common.backward_pass import Given
 from pallas_flash.backends.gpu.common.inputs import flat_batch
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
 from pallas_flash.backends.gpu.ptx import direct
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.barriers import divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import block_index, launch
-from pallas_flash.backends.gpu.ptx.shared import PANEL, Buffer, Matrix
+from pallas_flash.backends.gpu.ptx.shared import PANEL, Buffer, Matrix, round_up
 
 
 class Piece(NamedTuple):
@@ -27,15 +27,19 @@ class Piece(NamedTuple):
     query: int
     num_queries: int
 
+    def within(self, block: Ref) -> Ref:
+        """Its sum, among those of a block in the workspace."""
+        return block.at[self.number, :, pl.ds(0, self.num_queries)]
+
     def of(self, matrix: Matrix) -> Matrix:
         return matrix.rows(self.query, self.num_queries).columns(self.column, PANEL)
 
 
-def pieces(head_size: int, block_q: int, splits: int) -> list[Piece]:
-    """For each of `splits` spans of a block's queries, a piece for each panel."""
-    count = block_q // splits
+def pieces(head_size: int, block_q: int, splits: int, multiple: int = 8) -> list[Piece]:
+    """For each of `splits` spans of a block's queries, a piece for each panel. The last may be shorter."""
+    count = round_up(block_q // splits, multiple)
     corners = [(column, query) for query in range(0, block_q, count) for column in range(0, head_size, PANEL)]
-    return [Piece(number, *corner, count) for number, corner in enumerate(corners)]
+    return [Piece(n, column, query, min(count, block_q - query)) for n, (column, query) in enumerate(corners)]
 
 
 class Workspace(NamedTuple):
@@ -49,10 +53,15 @@ class Workspace(NamedTuple):
     send: Callable[[Matrix, Tokens], None]  # Copies from there, once every warp has written.
     sums: int = 1  # Into how many parts each head's sum is divided.
 
-    def zeros(self) -> Array:
+    def shape(self) -> jax.ShapeDtypeStruct:
         problem = self.given.problem
         blocks = problem.total_heads * self.sums, pl.cdiv(problem.num_queries, self.block_q)
-        return jnp.zeros((*blocks, len(self.pieces), PANEL, self.pieces[0].num_queries), jnp.float32)
+        return jax.ShapeDtypeStruct(
+            (*blocks, len(self.pieces), PANEL, self.pieces[0].num_queries), jnp.float32
+        )
+
+    def zeros(self) -> Array:
+        return jnp.zeros_like(self.shape())
 
     def finish(self, total: Array) -> Array:
         """Scales the sums and gives them the layout of the queries."""
@@ -85,5 +94,5 @@ class Workspace(NamedTuple):
             self.send(buffer[0], target)
 
     def _sum(self, total: Ref, row: Array, block: Array, piece: Piece) -> Array:
-        parts = (self.load(total.at[row * self.sums + n, block, piece.number]) for n in range(self.sums))
+        parts = (self.load(piece.within(total.at[row * self.sums + n, block])) for n in range(self.sums))
         return functools.reduce(jnp.add, parts)

@@ -18,8 +18,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common import operands
-from pallas_flash.backends.gpu.common.backward_pass import Given
 from pallas_flash.backends.gpu.common.inputs import flat_batch
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
+from pallas_flash.backends.gpu.common.scheduler import count_parts
 from pallas_flash.backends.gpu.common.tile import RegisterTile, zeros
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.common.walk import entry_of
@@ -35,6 +36,8 @@ from pallas_flash.core.numerics import gradient
 from pallas_flash.core.operands import Shape, sum_to_shape, with_leaves
 from pallas_flash.core.problem import Rules
 from pallas_flash.core.tile import Index
+
+_OVERHEAD = 4  # Of a part of a sum, in steps.
 
 
 class Inputs(NamedTuple):
@@ -54,7 +57,7 @@ class Step(NamedTuple):
     query_start: Array
     key_start: Array
     item: Array  # How many matmuls the block has done before.
-    verdict: Array
+    verdict: Index
 
 
 class Factors(NamedTuple):
@@ -78,6 +81,7 @@ class OperandKernel[Scratch]:
     block_kv: int
     grid: Shape  # Of all blocks of scores: `[*batch, N, query blocks, key blocks]`.
     owned: Shape  # The same, with 1 for each axis that is summed over.
+    parts: int  # Into how many jobs the sum of a tile is split.
     blocks: int
 
     @classmethod
@@ -101,53 +105,80 @@ class OperandKernel[Scratch]:
             owned, shape = (*grid[:-1], 1), (*leading, num_queries, block_kv)
         else:
             owned, shape = (*leading, 1, grid[-1]), (*leading, block_q, num_keys)
-        is_final = shape == operand.shape and operand.dtype in (jnp.bfloat16, jnp.float16)
-        blocks = min(math.prod(owned), most_blocks)
+        jobs, steps = math.prod(owned), math.prod(grid) // math.prod(owned)
+        parts = count_parts(jobs, most_blocks, steps, steps // _OVERHEAD, _OVERHEAD)
+        is_final = shape == operand.shape and operand.dtype in (jnp.bfloat16, jnp.float16) and parts == 1
+        blocks = min(jobs * parts, most_blocks)
         query, key, d_output, value = map(flat_batch, (problem.query, problem.key, d_output, problem.value))
         rules = rules_for_kernel(problem.rules, problem.batch_shape)
-        terms, verdicts = jax.tree.map(lambda rows: rows[..., None], terms), plan.survey(problem, *block)
+        terms = jax.tree.map(lambda rows: rows[..., None], terms)
+        verdicts = None if problem.rules.sees_all else plan.survey(problem, *block)
         gain = None if descales is None or descales.d_output is None else descales.value * descales.d_output
         inputs = Inputs(query, key, d_output, value, rules, terms, verdicts, gain)
-        planes = math.prod(shape[:-2]), *shape[-2:]
+        planes = parts * math.prod(shape[:-2]), *shape[-2:]
         output: Any = jax.ShapeDtypeStruct(planes, operand.dtype if is_final else jnp.float32)
-        fields, name = (index, block_q, block_kv, grid, owned, blocks), "flash_operand_gradient"
+        fields, name = (index, block_q, block_kv, grid, owned, parts, blocks), "flash_operand_gradient"
         kernel = lambda inputs, output, shared: cls(inputs, output, shared, *fields).run()
         total = launch(kernel, inputs, output, scratch, name=name, blocks=blocks, warpgroups=warpgroups)
-        return sum_to_shape(total.reshape(shape), operand.shape).astype(operand.dtype)
+        return sum_to_shape(total.reshape(parts, *shape).sum(0), operand.shape).astype(operand.dtype)
 
     def run(self) -> None:
         self.for_each_ticket(self.compute)
 
-    def multiply(self, factors: Factors) -> Array:
-        """The calling warpgroup's 64 rows of `left @ right.T`."""
+    def multiply(self, factors: Factors) -> Callable[[int], Array]:
+        """Starts this warpgroup's rows of `left @ right.T`. The result waits for all but so many matmuls."""
         raise NotImplementedError
 
     def for_each_ticket(self, work: Callable[[Array, Array], Array]) -> None:
-        count = divide(math.prod(self.owned) - block_index() + self.blocks - 1, self.blocks)[0]
+        count = divide(self.parts * math.prod(self.owned) - block_index() + self.blocks - 1, self.blocks)[0]
         lax.fori_loop(0, count, lambda n, item: work(block_index() + n * self.blocks, item), jnp.int32(0))
 
     def compute(self, ticket: Array, item: Array) -> Array:
-        item, total = self.sum_over_steps(ticket, item, self.add_step, zeros(self.block_kv))
+        add_step = functools.partial(self.add_step, self.read_once(ticket))
+        item, total = self.sum_over_steps(ticket, item, add_step, zeros(self.block_kv))
         plane, i, j = unravel(ticket, (self.output.shape[0], *self.owned[-2:]))
         row = i * self.block_q + warpgroup_index() * TILE_ROWS
         direct.store(total, self.output.at[plane], row, j * self.block_kv, row_stride=self.output.shape[-1])
         return item
 
+    def read_once(self, ticket: Array) -> Array | None:
+        """The operand, if it has a value for each score, and so the same tile in all steps of a job."""
+        band, operand = self.inputs.rules.band, jax.tree.leaves(self.inputs.rules.features)[self.index]
+        if operand.shape[-2:] != (band.num_queries, band.num_keys):
+            return None
+        step = self.step(ticket, 0, 0)
+        return self.tile(step).read(operands.select(operand, self.grid[:-3], step.batch, step.head))
+
+    def tile(self, step: Step) -> RegisterTile:
+        overhangs = self.inputs.rules.band.overhangs(self.block_q, self.block_kv)
+        first_query = step.query_start + warpgroup_index() * TILE_ROWS
+        return RegisterTile(first_query, step.key_start, self.block_kv, overhangs)
+
+    @property
+    def summed(self) -> Shape:
+        return tuple(size // kept for size, kept in zip(self.grid, self.owned, strict=True))
+
+    def step(self, ticket: Array, number: Index, item: Any) -> Step:
+        places = zip(unravel(ticket, self.owned), unravel(number, self.summed), strict=True)
+        *batches, head, i, j = (a + b for a, b in places)
+        batch = sum(b * math.prod(self.grid[axis + 1 : -3]) for axis, b in enumerate(batches))
+        verdicts = operands.select(self.inputs.verdicts, self.grid[:-3], batch, head)
+        verdict = FULL if verdicts is None else entry_of(verdicts, i, j)
+        return Step(batch, head, i * self.block_q, j * self.block_kv, item, verdict)
+
     def sum_over_steps[T](
         self, ticket: Array, item: Array, visit: Callable[[Step, T], T], state: T
     ) -> tuple[Array, T]:
-        summed = tuple(size // kept for size, kept in zip(self.grid, self.owned, strict=True))
-
         def step(number: Array, carry: tuple[Array, T]) -> tuple[Array, T]:
-            *batches, head, i, j = (
-                a + b for a, b in zip(unravel(ticket, self.owned), unravel(number, summed), strict=True)
+            here = self.step(ticket, number, carry[0])
+            return lax.cond(
+                here.verdict != EMPTY, lambda c: (c[0] + 2, visit(here, c[1])), lambda c: c, carry
             )
-            batch = sum(b * math.prod(self.grid[axis + 1 : -3]) for axis, b in enumerate(batches))
-            verdict = entry_of(operands.select(self.inputs.verdicts, self.grid[:-3], batch, head), i, j)
-            here = Step(batch, head, i * self.block_q, j * self.block_kv, carry[0], verdict)
-            return lax.cond(verdict != EMPTY, lambda c: (c[0] + 2, visit(here, c[1])), lambda c: c, carry)
 
-        return lax.fori_loop(0, math.prod(summed), step, (item, state))
+        part = divide(ticket, math.prod(self.owned))[0]
+        size, longer = divmod(math.prod(self.summed), self.parts)
+        start, stop = (n * size + jnp.minimum(n, longer) for n in (part, part + 1))
+        return lax.fori_loop(start, stop, step, (item, state))
 
     def factors(self, step: Step) -> list[Factors]:
         inputs = self.inputs
@@ -165,25 +196,26 @@ class OperandKernel[Scratch]:
             for number, (left, right) in enumerate((inputs[:2], inputs[2:4]))
         ]
 
-    def add_step(self, step: Step, total: Array) -> Array:
-        inputs, first_row = self.inputs, warpgroup_index() * TILE_ROWS
+    def add_step(self, operand: Array | None, step: Step, total: Array) -> Array:
+        inputs, tile = self.inputs, self.tile(step)
         rules, terms, gain = operands.select(
             (inputs.rules, inputs.terms, inputs.gain), self.grid[:-3], step.batch, step.head
         )
-        overhangs = rules.band.overhangs(self.block_q, self.block_kv)
-        tile = RegisterTile(step.query_start + first_row, step.key_start, self.block_kv, overhangs)
         is_partial = (step.verdict != FULL) | (step.query_start + self.block_q > rules.band.num_queries)
         is_partial |= step.key_start + self.block_kv > rules.band.num_keys
         log2_sum, delta, maximum = tile.read(terms)
         products, d_weights = map(self.multiply, self.factors(step))
-        hide = functools.partial(rules.hide, fill=0.0, tile=tile, partial=is_partial, overhangs=overhangs)
-        rules = self.with_operand_spread(rules, tile)
-        recomputed = gradient.recompute(rules, products, tile, hide, log2_sum, maximum, (self.index,))
-        [part] = recomputed.gradient(d_weights, delta).d_operands
+        hide = functools.partial(
+            rules.hide, fill=0.0, tile=tile, partial=is_partial, overhangs=tile.overhangs
+        )
+        rules = with_operand_spread(rules, tile, self.index, operand)
+        recomputed = gradient.recompute(rules, products(1), tile, hide, log2_sum, maximum, (self.index,))
+        [part] = recomputed.gradient(d_weights(0), delta).d_operands
         return total + (part if gain is None else part * gain)
 
-    def with_operand_spread(self, rules: Rules, tile: RegisterTile) -> Rules:
-        """Gives even a scalar operand a value for each score, so that its gradient is a tile too."""
-        operand = tile.read(jax.tree.leaves(rules.features)[self.index])
-        features = with_leaves(rules.features, {self.index: spread_scalar(operand, self.block_kv)})
-        return dataclasses.replace(rules, features=features)
+
+def with_operand_spread(rules: Rules, tile: RegisterTile, index: int, values: Array | None) -> Rules:
+    """Gives even a scalar operand a value for each score, so that its gradient is a tile too."""
+    values = tile.read(jax.tree.leaves(rules.features)[index]) if values is None else values
+    features = with_leaves(rules.features, {index: spread_scalar(values, tile.num_columns)})
+    return dataclasses.replace(rules, features=features)

@@ -1,105 +1,27 @@
 """One step of the backward kernel: five matmuls, shared by two warpgroups.
 
 dQ needs dS from both warpgroups: they exchange it through shared memory, and add their pieces of dQ to a
-workspace in global memory.
+workspace in global memory, or hand them on in a `relay`.
 
 With 128 keys, each warpgroup owns 64 of them. Large heads leave registers for only 64 keys in all. Then the
 warpgroups divide the queries to compute the scores, and the columns to accumulate dK and dV.
 """
 
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_flash.backends.gpu.common import query_gradient
-from pallas_flash.backends.gpu.common.backward_pass import BackwardKernel, Head, KeyBlock, Share
-from pallas_flash.backends.gpu.common.scheduler import Job, Queue
+from pallas_flash.backends.gpu.common.passes.backward_pass import Head, KeyBlock, Share
+from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.common.tile import zeros
-from pallas_flash.backends.gpu.hopper.order import Semaphore
-from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles
+from pallas_flash.backends.gpu.hopper.backward import relay
+from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS, Steps, d_query_pieces
 from pallas_flash.backends.gpu.ptx import copies, direct, sums, wgmma
-from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref
-from pallas_flash.backends.gpu.ptx.barriers import Barriers, Pipeline, divide
-from pallas_flash.backends.gpu.ptx.shared import PANEL, Buffer, Matrix, round_up
-
-WARPGROUPS = 2
-
-
-class Scratch(NamedTuple):
-    keys: Buffer  # dK and dV leave through the slots that held the keys and values.
-    values: Buffer
-    queries: Buffer
-    d_outputs: Buffer
-    terms: Ref
-    d_scores: Buffer
-    weights: Buffer | None
-    d_queries: Ref
-    key_pipeline: Pipeline
-    query_pipeline: Pipeline
-    d_output_pipeline: Pipeline
-    exchanged: Barriers  # Both warpgroups have written a step's dS, and so are done with the step before.
-    finished: Barriers  # Both warpgroups are done with a tile's keys and values.
-    semaphore: Semaphore | None  # If deterministic.
-    landing: Barriers
-    queue: Queue
-
-
-def scratch(
-    tiles: BackwardTiles, head_size: int, value_size: int, dtype: Any, num_terms: int, deterministic: bool
-) -> Scratch:
-    piece = d_query_pieces(head_size, tiles.block_q)[0]
-    exchange = Buffer.declare(2, tiles.block_q, tiles.block_kv, dtype)
-    return Scratch(
-        Buffer.declare(tiles.key_stages, tiles.block_kv, head_size, dtype),
-        Buffer.declare(tiles.key_stages, tiles.block_kv, value_size, dtype),
-        Buffer.declare(tiles.stages, tiles.block_q, head_size, dtype),
-        Buffer.declare(tiles.stages, tiles.block_q, value_size, dtype),
-        plgpu.SMEM((tiles.stages * num_terms * tiles.block_q,), jnp.int32),
-        exchange,
-        exchange if tiles.shares_keys else None,
-        plgpu.SMEM((WARPGROUPS, PANEL, piece.num_queries), jnp.float32) if tiles.staged else None,
-        Pipeline.declare(tiles.key_stages, readers=WARPGROUPS, copies=2),
-        Pipeline.declare(tiles.stages, readers=WARPGROUPS, copies=2),
-        Pipeline.declare(tiles.stages, readers=WARPGROUPS),
-        Barriers.declare(1, from_warpgroups=WARPGROUPS),
-        Barriers.declare(1, from_warpgroups=WARPGROUPS),
-        Semaphore.declare(WARPGROUPS) if deterministic else None,
-        Barriers.declare(1, from_loader=1),
-        Queue.declare(WARPGROUPS, lone_warps=Semaphore.WARPS * deterministic),
-    )
-
-
-def d_query_pieces(head_size: int, block_q: int) -> list[query_gradient.Piece]:
-    """At least two, so that both warpgroups have one."""
-    return query_gradient.pieces(head_size, block_q, splits=WARPGROUPS if head_size <= PANEL else 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Steps(BackwardKernel[Scratch, BackwardTiles]):
-    """The steps that every role of the kernel goes through, in the same order."""
-
-    @property
-    def num_sums(self) -> int:
-        return self.outputs.d_query.shape[0] // self.inputs.terms.shape[0]
-
-    def sum_of(self, tile: KeyBlock, head: Head) -> Array:
-        """The row of the workspace that a tile adds to."""
-        return head.row * self.num_sums + divide(tile.job.rank, self.num_sums)[1]
-
-    def for_each_step[T](self, tile: KeyBlock, visit: Any, done: Array, state: T) -> tuple[Array, T]:
-        """Calls `visit(head, step, item, state)` for each head and each of its blocks that see the tile."""
-
-        def visit_head(head: Head, carry: tuple[Array, T]) -> tuple[Array, T]:
-            (done, state), count = carry, head.walk.count
-            visit_step = lambda step, state: visit(head, step, done + step, state)
-            return done + count, lax.fori_loop(0, count, visit_step, state)
-
-        return self.for_each_head(tile, visit_head, (done, state))
+from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
+from pallas_flash.backends.gpu.ptx.shared import PANEL, Matrix, round_up
 
 
 class _Sums(NamedTuple):
@@ -132,7 +54,10 @@ class Warpgroup:
         start = _Sums(zeros(self.key_columns[1]), zeros(self.value_columns[1]))
         visit = functools.partial(self.visit, tile, keys, values, done)
         now_done, total = self.kernel.for_each_step(tile, visit, done, start)
+        self.release_keys_before(job, when=now_done == done)
         self.store(tile, total, keys, values)
+        if self.tiles.key_stages == 1:
+            self.release_keys(job.number)
         self.report_before(now_done, done, later_stores=2 if self.kernel.inputs.descales is None else 0)
         return now_done
 
@@ -154,8 +79,10 @@ class Warpgroup:
         shared.d_output_pipeline.wait(item)
         d_weights = self.start_scores(values, d_outputs, kernel.value_size)  # dPᵀ = V dOᵀ
         self.report_before(item, first_item)
+        self.release_keys_before(tile.job, when=item == first_item)
+        exchanged, staged = shared.d_scores[item & self.tiles.exchange_stages - 1], kernel.inputs.staged
         weights, d_scores = kernel.score_gradient(
-            head.rules,
+            head.rules if staged is None else staged.into(head.rules, self.mine(exchanged).read()),
             kernel.locate(tile, head.rules, block, is_listed_partial, self.share),
             kernel.terms_in(shared.terms, slot),
             self.share,
@@ -166,12 +93,15 @@ class Warpgroup:
         def start_d_value(weights: Matrix | Array) -> wgmma.Pending:
             return wgmma.start(weights, d_outputs.columns(*self.value_columns), total.d_value)  # dV += Pᵀ dO
 
-        exchanged = shared.d_scores[item & 1]
+        if (consumed := shared.consumed) is not None:
+            pl.when(item > 0)(lambda: consumed.wait(item - 1))
         self.mine(exchanged).write(d_scores)
         if shared.weights is None:
             d_value = start_d_value(weights)
         else:
             self.mine(shared.weights[item & 1]).write(weights)
+        if self.tiles.relay:
+            copies.wait_for_stores()  # The last step's dQ has left, which all warps learn from the exchange.
         shared.exchanged.publish(item)
         shared.exchanged.wait(item)
         d_queries = self.start_d_queries(keys, exchanged)  # dQᵀ = Kᵀ dSᵀ
@@ -179,8 +109,12 @@ class Warpgroup:
             d_value = start_d_value(shared.weights[item & 1].T)
         left = d_scores if shared.weights is None else exchanged.T
         d_key = wgmma.start(left, queries.columns(*self.key_columns), total.d_key)  # dK += dSᵀ Q
-        row = kernel.sum_of(tile, head)
-        self.add_d_queries(row, block, item, d_queries, later=1 + self.tiles.shares_keys)
+        if self.tiles.relay:
+            self.relay_d_query(tile, head, block, item, *d_queries)
+        else:
+            self.add_d_queries(kernel.sum_of(tile, head), block, item, d_queries)
+        if consumed is not None:
+            consumed.arrive(item)
         total = _Sums(wgmma.finish(d_key), wgmma.finish(d_value))
         shared.query_pipeline.release(item)
         shared.d_output_pipeline.release(item)
@@ -200,16 +134,36 @@ class Warpgroup:
             for piece in self.pieces
         ]
 
-    def add_d_queries(
-        self, row: Array, block: Array, item: Array, started: list[wgmma.Pending], later: int
+    def relay_d_query(
+        self, tile: KeyBlock, head: Head, block: Array, item: Array, started: wgmma.Pending
     ) -> None:
-        total, semaphore = self.kernel.outputs.d_query, self.shared.semaphore
+        kernel, shared, [piece] = self.kernel, self.shared, self.pieces
+
+        def send(total: Array) -> None:
+            assert shared.rounded is not None
+            target = kernel.query_tokens(kernel.outputs.d_query, tile, head, block)
+            target = target._replace(start=target.start + piece.query)
+            d_query = kernel.scaling(tile).d_query(total)
+            if kernel.inputs.descales is None:
+                relay.send(d_query, piece.of(shared.rounded[0]), target)
+            else:
+                direct.store_tokens(d_query, target, piece.column, transposed=True)
+
+        wait = functools.partial(wgmma.finish, started, later=1)
+        if shared.semaphore is None:
+            return send(wait())
+        total = piece.within(kernel.outputs.workspace.at[head.row, block])
+        shared.semaphore.hand_on(item, piece, kernel.head_size, total, wait, send)
+
+    def add_d_queries(self, row: Array, block: Array, item: Array, started: list[wgmma.Pending]) -> None:
+        later = 1 + self.tiles.shares_keys  # The matmuls that were started after these.
+        total, semaphore = self.kernel.outputs.workspace, self.shared.semaphore
         through = self.shared.d_queries.at[self.index] if self.tiles.staged else None
         if semaphore is not None:
             semaphore.enter(item)
         for number, (piece, product) in enumerate(zip(self.pieces, started, strict=True), 1):
             part = wgmma.finish(product, later + len(started) - number)
-            sums.add(part, total.at[row, block, piece.number], through)
+            sums.add(part, piece.within(total.at[row, block]), through)
         if semaphore is not None and not self.tiles.staged:
             semaphore.leave(item)
 
@@ -220,22 +174,25 @@ class Warpgroup:
 
     def store(self, tile: KeyBlock, total: _Sums, keys: Matrix, values: Matrix) -> None:
         kernel, shared, first_key = self.kernel, self.shared, self.share.first_key
-
-        def store(part: Array, through: Matrix, columns: tuple[int, int], ref: Ref) -> None:
-            target = tile.tokens(ref, first_key)
-            if kernel.inputs.descales is None:
-                copies.store_tile(part, through.rows(first_key, TILE_ROWS).columns(*columns), target)
-            else:
-                direct.store_tokens(part, target, columns[0])
-
-        d_key = kernel.finished_d_key(tile, total.d_key)
-        d_value = kernel.finished_d_value(tile, total.d_value)
+        scaling = kernel.scaling(tile)
+        gradients = scaling.d_value(total.d_value), scaling.d_key(total.d_key)
+        through = values.columns(*self.value_columns), keys.columns(*self.key_columns)
+        targets = [tile.tokens(ref, first_key) for ref in (kernel.outputs.d_value, kernel.outputs.d_key)]
         shared.finished.arrive(tile.job.number)
         shared.finished.wait(tile.job.number)
-        store(d_value, values, self.value_columns, kernel.outputs.d_value)
-        store(d_key, keys, self.key_columns, kernel.outputs.d_key)
+        if kernel.inputs.descales is None:
+            return copies.store_tiles(gradients, [x.rows(first_key, TILE_ROWS) for x in through], targets)
+        for gradient, matrix, target in zip(gradients, through, targets, strict=True):
+            direct.store_tokens(gradient, target, matrix.column)
+
+    def release_keys_before(self, job: Job, when: Array) -> None:
+        """With a second slot, a job's is released from within the next, whose matmuls hide the wait."""
+        if self.tiles.key_stages > 1:
+            pl.when(when & (job.number > 0))(lambda: self.release_keys(job.number - 1))
+
+    def release_keys(self, number: Array) -> None:
         copies.wait_for_stores()  # The slot holds dK and dV until the stores have read them.
-        shared.key_pipeline.release(tile.job.number)
+        self.shared.key_pipeline.release(number)
 
 
 def _half(size: int, which: int) -> tuple[int, int]:

@@ -1,13 +1,13 @@
-"""The order of a deterministic backward pass.
+"""The order of a backward pass whose tiles wait for each other.
 
-A head's tiles of keys add to each block of dQ in the order of their tickets. So they follow each other
-through the queries, and a tile that comes too close to the one before has to wait.
+In a deterministic one, a head's tiles of keys add to each block of dQ in the order of their tickets. So they
+follow each other through the queries, and a tile that comes too close to the one before has to wait.
 """
 
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_flash.backends.gpu.common import backward_pass
+from pallas_flash.backends.gpu.common.passes import backward_pass
 from pallas_flash.backends.gpu.common.scheduler import Schedule, even_sections
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES
 from pallas_flash.backends.gpu.ptx import sums
@@ -34,10 +34,19 @@ def schedule_for(problem: Problem, block_kv: int, target: Target) -> Schedule:
         problem, block_kv, target, CACHE_BYTES, True, single_heads=is_uneven
     )
     is_short_triangle = band.left is None and band.right is not None and problem.num_queries <= _SHORT
-    if is_short_triangle and not masks and schedule.tickets >= _MANY_WAVES * schedule.multiprocessors:
+    if (
+        is_short_triangle
+        and not masks
+        and band.shows_each_query_a_key
+        and schedule.tickets >= _MANY_WAVES * schedule.multiprocessors
+    ):
         # Each tile starts on the diagonal, where the tile of later keys is ahead of it from the start.
         return schedule._replace(mirrored=True)
-    # The more heads are worked on together, the further apart the tiles of each one start.
+    return spaced(problem, schedule)
+
+
+def spaced(problem: Problem, schedule: Schedule) -> Schedule:
+    """The more heads are worked on together, the further apart the tiles of each one start."""
     work = _queries_of_a_job(problem, schedule) * problem.query.shape[-1]
     section = max(pl.cdiv(_LEAD * schedule.multiprocessors, work), schedule.section)
     return schedule._replace(section=even_sections(schedule.heads, section))

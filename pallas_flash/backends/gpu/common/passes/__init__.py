@@ -1,0 +1,1 @@
+"""All of a pass but its loads and matmuls, which each architecture adds."""

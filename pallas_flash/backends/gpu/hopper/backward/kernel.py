@@ -1,0 +1,153 @@
+"""The one-pass backward kernel: its launch, and the warps that feed its two warpgroups."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_flash.backends.gpu.common.passes import backward_pass, query_gradient
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given, Head, KeyBlock
+from pallas_flash.backends.gpu.common.scheduler import Job
+from pallas_flash.backends.gpu.common.staging import Staged
+from pallas_flash.backends.gpu.hopper.backward import order
+from pallas_flash.backends.gpu.hopper.backward.order import Semaphore
+from pallas_flash.backends.gpu.hopper.backward.relay import Relay
+from pallas_flash.backends.gpu.hopper.backward.steps import (
+    WARPGROUPS,
+    Steps,
+    d_query_pieces,
+    scratch,
+)
+from pallas_flash.backends.gpu.hopper.backward.warpgroup import Warpgroup
+from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES, BackwardTiles
+from pallas_flash.backends.gpu.ptx import copies, sums
+from pallas_flash.backends.gpu.ptx.assembly import Ref, warp_index
+from pallas_flash.backends.gpu.ptx.barriers import Pipeline, divide
+from pallas_flash.backends.gpu.ptx.copies import Tokens
+from pallas_flash.backends.gpu.ptx.launch import specialize, warpgroup_index, warpgroups_for
+from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix
+from pallas_flash.core.config import Target
+
+
+def backward(
+    given: Given, tiles: BackwardTiles, target: Target, deterministic: bool
+) -> tuple[Array, Array, Array]:
+    problem = given.problem
+    is_alone = tiles.relay and problem.num_keys <= tiles.block_kv
+    waits, in_order = (deterministic or tiles.relay) and not is_alone, deterministic and not is_alone
+    if in_order:
+        schedule = order.schedule_for(problem, tiles.block_kv, target)
+    else:
+        schedule = backward_pass.schedule_for(problem, tiles.block_kv, target, CACHE_BYTES, in_order)
+        schedule = order.spaced(problem, schedule) if waits else schedule
+    shared = scratch(tiles, *problem.head_sizes, problem.key.dtype, backward_pass.count_terms(problem), waits)
+    grid = {"name": "flash_backward", "warpgroups": warpgroups_for(WARPGROUPS, 1 + Semaphore.WARPS * waits)}
+    start = _Kernel.launcher(shared, problem, tiles, schedule, in_order, **grid)
+    staged = Staged.of(problem) if tiles.stages_operand else None
+    run = functools.partial(backward_pass.run, start, given, tiles, schedule, staged=staged)
+    pieces = d_query_pieces(problem.key.shape[-1], tiles.block_q)
+    workspace = query_gradient.Workspace(given, tiles.block_q, pieces, sums.load, _write, _send)
+    if tiles.relay:
+        return run(None if is_alone else workspace.shape(), 1, in_order, rounds=True)
+    workspace = workspace._replace(sums=order.count_sums(problem, schedule) if in_order else 1)
+    total, d_key, d_value = run(workspace.zeros(), 1, in_order)
+    return workspace.finish(total), d_key, d_value
+
+
+def _write(tile: Array, target: Matrix) -> None:
+    target.write(tile)
+
+
+def _send(source: Matrix, target: Tokens) -> None:
+    plgpu.commit_smem()  # Every warp has written its columns.
+    pl.when(warp_index() == 0)(lambda: copies.store(source, target))
+    copies.wait_for_stores()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel(Steps):
+    in_order: bool  # Whether tiles add to each block of dQ in a fixed order.
+
+    def run(self) -> None:
+        """All roles count the blocks of queries that have passed through the pipelines, over all jobs."""
+
+        def load() -> None:
+            self.shared.queue.lead(self.schedule, self.outputs.counter, self.load, jnp.int32(0))
+
+        def compute() -> None:
+            # A copy of the code for each warpgroup makes its addresses constants, which need no registers.
+            for index in range(WARPGROUPS):
+                pl.when(warpgroup_index() == index)(Warpgroup(self, index).run)
+
+        specialize(WARPGROUPS, compute, load, *self.semaphore_warps())
+
+    def semaphore_warps(self) -> list[Callable[[], None]]:
+        """The roles that wait for earlier tiles before each step, and report to later ones after it."""
+
+        def role(act: Callable[[KeyBlock, Head, Array, Array], None]) -> None:
+            def keep(job: Job, done: Array) -> Array:
+                tile = self.key_block(job)
+                visit = lambda head, step, item, _: act(tile, head, head.walk.step(step)[0], item)
+                return self.for_each_step(tile, visit, done, None)[0]
+
+            self.shared.queue.follow(self.schedule, keep, jnp.int32(0))
+
+        if self.outputs.counts is None:
+            return []
+        return [functools.partial(role, act) for act in (self.open_step, self.close_step)]
+
+    def open_step(self, tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
+        counts, semaphore = self.outputs.counts.at[self.sum_of(tile, head), block], self.shared.semaphore
+        place: Any = self.place(tile, head, block) if self.in_order else None
+        if isinstance(semaphore, Relay):
+            semaphore.open(item, counts, place, self.visitors(head, block))
+        else:
+            semaphore.open(item, counts.at[0], divide(place, self.num_sums)[0])
+
+    def close_step(self, tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
+        self.shared.semaphore.close(item, self.outputs.counts.at[self.sum_of(tile, head), block, 0])
+
+    def load(self, job: Job, done: Array) -> Array:
+        inputs, shared, tile = self.inputs, self.shared, self.key_block(job)
+        band = self.select(inputs.rules.band, tile.batch)
+        sources = [self.key_tokens(ref, tile) for ref in (inputs.key, inputs.value)]
+        if self.tiles.key_stages == 1:  # The slot will be busy until the previous dK and dV have left.
+            for source in sources:
+                copies.prefetch(source, self.tiles.block_kv)
+
+        def load_keys() -> None:
+            slot, ready = shared.key_pipeline.acquire(job.number), shared.key_pipeline.ready
+            for source, buffer in zip(sources, (shared.keys, shared.values), strict=True):
+                copies.load_within(source, band.key_limit, buffer[slot], ready, job.number, shared.landing)
+
+        def load_step(head: Head, step: Array, item: Array, _: None) -> None:
+            block = head.walk.step(step)[0]
+
+            def load_block(ref: Ref, buffer: Buffer, pipeline: Pipeline) -> Array:
+                source, slot = self.query_tokens(ref, tile, head, block), pipeline.acquire(item)
+                length = band.query_limit
+                copies.load_within(source, length, buffer[slot], pipeline.ready, item, shared.landing)
+                return slot
+
+            slot = load_block(inputs.query, shared.queries, shared.query_pipeline)
+            terms = self.terms_in(shared.terms, slot)
+            copies.load_flat(inputs.terms.at[head.row, block], terms, shared.query_pipeline.ready, item)
+            if inputs.staged is not None:
+                corner = block * self.tiles.block_q, tile.key_start
+                source = inputs.staged.block(self.batch_shape, tile.batch, head.number, *corner)
+                copies.load(source, shared.d_scores[slot], shared.query_pipeline.ready, item)
+            load_block(inputs.d_output, shared.d_outputs, shared.d_output_pipeline)
+            if self.tiles.key_stages == 1:  # The first queries go ahead: their slot comes free sooner.
+                pl.when(item == done)(load_keys)
+
+        if self.tiles.key_stages > 1:
+            load_keys()
+            return self.for_each_step(tile, load_step, done, None)[0]
+        now_done, _ = self.for_each_step(tile, load_step, done, None)
+        pl.when(now_done == done)(load_keys)
+        return now_done

@@ -1,0 +1,54 @@
+"""Sequences of up to 64 tokens, on every GPU since Ampere. The fused backends share these kernels.
+
+One tile holds all the scores of a head, and of up to four if they are short. So each array is read once.
+"""
+
+import jax
+
+from pallas_flash.backends.gpu.ampere.operand_gradient import operand_gradient
+from pallas_flash.backends.gpu.common import inputs
+from pallas_flash.backends.gpu.common.float32 import slopes
+from pallas_flash.backends.gpu.common.fused import kernel_target
+from pallas_flash.backends.gpu.common.passes.backward_pass import Given
+from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
+from pallas_flash.backends.gpu.short.backward import backward as run_backward
+from pallas_flash.backends.gpu.short.backward import summed_in_passing
+from pallas_flash.backends.gpu.short.forward import forward as run_forward
+from pallas_flash.core.config import Options
+from pallas_flash.core.numerics import gradient
+from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wanted
+
+LONGEST, LARGEST_HEAD = TILE_ROWS, 128
+
+
+def suits(problem: Problem) -> bool:
+    fits = max(problem.num_queries, problem.num_keys) <= LONGEST and max(problem.head_sizes) <= LARGEST_HEAD
+    return fits and problem.rules.quantization is None
+
+
+def forward(problem: Problem, options: Options) -> Result:
+    prepared, descales = inputs.prepare(problem)
+    if descales is not None:
+        prepared = prepared.with_rules(value_scale=descales.value)
+    output, statistics = run_forward(prepared, problem.query.dtype, kernel_target(options))
+    return Result(
+        inputs.restore(output, jax.ShapeDtypeStruct(problem.output_shape, output.dtype)), statistics
+    )
+
+
+def backward(
+    problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
+) -> Gradients:
+    prepared, result, cotangents, descales = inputs.prepare_backward(problem, result, cotangents)
+    given = Given(prepared, gradient.row_terms(prepared, result, cotangents), cotangents.output, descales)
+    target, index = kernel_target(options), summed_in_passing(given, wanted)
+    levelled = slopes.levelled(given, lambda given, index: operand_gradient(given, index, target))
+    if options.has_all_keys:
+        levelled = levelled._replace(terms=gradient.without_output(given.terms, result, cotangents))
+    d_query, d_key, d_value, d_operand = run_backward(levelled, index, options.has_all_keys, target)
+    return Gradients(
+        inputs.restore(d_query, problem.query),
+        inputs.restore(d_key, problem.key),
+        inputs.restore(d_value, problem.value),
+        tuple(d_operand if n == index else operand_gradient(given, n, target) for n in wanted),
+    )
