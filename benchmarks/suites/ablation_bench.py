@@ -17,7 +17,7 @@ import jax
 from benchmarks.cases import OURS, Case
 from benchmarks.peers import contenders, jax_bench
 from pallas_flash.backends.gpu import hopper
-from pallas_flash.backends.gpu.common import forward_pass
+from pallas_flash.backends.gpu.common.passes import forward_pass
 from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
 from pallas_flash.backends.gpu.hopper import arithmetic, mainloop
 from pallas_flash.backends.gpu.ptx.barriers import PingPong, divide
