@@ -78,10 +78,8 @@ def backward(given: Given, index: int | None, finds_delta: bool, target: Target)
     problem, descales = given.problem, given.descales
     teams = Teams.plan(problem, target, functools.partial(scratch, problem))
     query, key, value, d_output = map(flat_batch, (problem.query, problem.key, problem.value, given.d_output))
-    rules, terms = (
-        rules_for_kernel(problem.rules, problem.batch_shape),
-        jax.tree.map(lambda x: x[..., None], given.terms),
-    )
+    rules = rules_for_kernel(problem.rules, problem.batch_shape)
+    terms = jax.tree.map(lambda x: x[..., None], given.terms)
     dtype = query.dtype if descales is None else jnp.float32
     per_head = [
         jax.ShapeDtypeStruct((*x.shape[:2], teams.heads, x.shape[3]), dtype) for x in (query, key, value)
@@ -100,9 +98,8 @@ def backward(given: Given, index: int | None, finds_delta: bool, target: Target)
     if index is not None:
         operand = jax.tree.leaves(problem.rules.features)[index]
         by_head = d_operand.reshape(teams.stride, teams.heads, *sums.shape[1:])
-        d_operand = (
-            sum_to_shape(by_head, (1, *operand.shape[-3:])).reshape(operand.shape).astype(operand.dtype)
-        )
+        total = sum_to_shape(by_head, (1, *operand.shape[-3:]))
+        d_operand = total.reshape(operand.shape).astype(operand.dtype)
     return Outputs(d_query, summed_over_heads(d_key, key), summed_over_heads(d_value, value), d_operand)
 
 
@@ -138,10 +135,8 @@ class _Kernel(TeamKernel[Scratch]):
 
     def differentiate(self, number: Array, job: Job, state: _State) -> _State:
         inputs, outputs, shared = self.inputs, self.outputs, self.shared
-        next_terms, scaling = (
-            self.read_terms(number + 1),
-            Scaling(job.rules, self.select(inputs.descales, job.batch)),
-        )
+        next_terms = self.read_terms(number + 1)
+        scaling = Scaling(job.rules, self.select(inputs.descales, job.batch))
         weights, d_scores, d_operands = self.score_gradient(job, state.terms)
         weights, d_scores = rounded(weights, d_scores, inputs.key.dtype, inputs.descales)
         exchanged = [self.matrix(shared.exchanged, slot, self.teams.rows) for slot in range(2)]

@@ -117,10 +117,8 @@ class TeamKernel[Scratch]:
         return lax.fori_loop(0, count, step, state)
 
     def job(self, number: Index) -> Job:
-        wished, last = (
-            divide(self.team, self.teams.heads)[0] + number * self.teams.stride,
-            len(self.inputs.query) - 1,
-        )
+        wished = divide(self.team, self.teams.heads)[0] + number * self.teams.stride
+        last = len(self.inputs.query) - 1
         batch, stage = jnp.minimum(wished, last), divide(number, self.teams.stages)[1]
         return Job(batch, self.select(self.inputs.rules, batch), stage, wished > last)
 
