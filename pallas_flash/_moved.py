@@ -23,3 +23,5 @@ def keep_old_names() -> None:
         sys.modules[f"pallas_flash.{old}"] = importlib.import_module(f"pallas_flash.{new}")
     for name in ("KVCache", "OutOfPagesError", "PageAllocator", "PagedKVCache", "cached_attention"):
         setattr(sys.modules["pallas_flash.cache"], name, getattr(sys.modules["pallas_flash"], name))
+    ledger = sys.modules["pallas_flash.cache.ledger"].Ledger
+    vars(sys.modules["pallas_flash.cache.allocator"])["_Ledger"] = ledger

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_flash.api.arguments import Arguments, make_problem
-from pallas_flash.cache import append, passes
+from pallas_flash.cache import append, passes, window
 from pallas_flash.cache.caches import UNSHARING_ADVICE, Cache, pages_of, with_tokens
 from pallas_flash.cache.checks import check_cache, check_new_lengths, check_tokens
 from pallas_flash.core import checks
@@ -94,10 +94,11 @@ def cached_attention[C: Cache](
     if 0 in query.shape:
         return jnp.zeros((*query.shape[:-1], pages_of(cache).values.shape[-1]), query.dtype), cache
     ask = functools.partial(_request, num_tokens=query.shape[1], appends=key is not None)
-    request = caches.by_sequence(ask, cache.lengths, cache, counts)
+    seen = window.fill_gaps_behind(cache, local_window_size, counts, query.shape[1], appends=key is not None)
+    request = caches.by_sequence(ask, cache.lengths, seen, counts)
     if checks.is_concrete(request):
         _check_room(request, cache.lengths.dtype)
-    problem, plain = _describe(query, cache, request, arguments, invariant)
+    problem, plain = _describe(query, seen, request, arguments, invariant)
     chosen = passes.choose(problem, plain, implementation, find_target(query))
     output, grown = _step(problem, key, value, cache, Rotation.of(rotary), chosen)
     return output, cache if grown is None else grown

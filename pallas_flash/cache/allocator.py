@@ -3,19 +3,27 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, NamedSharding, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_flash.cache.caches import PagedKVCache, check_page_size, check_sizes, storage, with_tokens
-from pallas_flash.core.checks import as_python, is_concrete, saturated
-
-NO_PAGE = -1
+from pallas_flash.cache.caches import (
+    PagedKVCache,
+    check_page_size,
+    check_sizes,
+    empty_sequences,
+    storage,
+    with_tokens,
+)
+from pallas_flash.cache.layers import CONTINUES, Assignment, DeviceTables, Layers
+from pallas_flash.cache.ledger import NO_PAGE, Ledger
+from pallas_flash.cache.placement import Shardings
+from pallas_flash.cache.window import reach
+from pallas_flash.core.checks import as_python, saturated
 
 
 class OutOfPagesError(RuntimeError):
@@ -31,20 +39,40 @@ class PageAllocator:
 
     A method takes the caches of all layers, as any pytree or stacked along leading axes, and returns them
     with the new assignment. Use only those from then on. Each has its own table, so all can be donated.
+
+    With `local_window_size`, the widest window of those layers, `reserve` and `extend` take back the pages
+    that lie wholly behind it.
     """
 
-    def __init__(self, *, num_pages: int, page_size: int, batch_size: int, max_length: int) -> None:
+    def __init__(
+        self,
+        *,
+        num_pages: int,
+        page_size: int,
+        batch_size: int,
+        max_length: int,
+        local_window_size: int | tuple[int | None, int | None] | None = None,
+    ) -> None:
         check_sizes(num_pages=num_pages, page_size=page_size, batch_size=batch_size, max_length=max_length)
         page_size, max_length = int(page_size), int(max_length)
         check_page_size("page_size", page_size)
-        self._page_size, self._max_length = page_size, max_length
+        self._page_size, self._max_length, self._window = page_size, max_length, reach(local_window_size)
         table = np.full((batch_size, -(-max_length // page_size)), NO_PAGE, np.int32)
-        self._ledger = _Ledger(table, np.zeros(num_pages, np.int32))
+        self._ledger = Ledger(table, int(num_pages))
+        self._device_tables: DeviceTables = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has a ledger of its own, and nothing on a device."""
+        return vars(self) | {"_ledger": copy.copy(self._ledger), "_device_tables": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1.0 had neither a window nor tables on the devices."""
+        vars(self).update({"_window": None, "_device_tables": {}} | state)
 
     @property
     def num_free_pages(self) -> int:
         """The number of pages that no sequence holds."""
-        return len(self._ledger.free)
+        return self._ledger.num_free
 
     def create_cache(
         self,
@@ -55,42 +83,56 @@ class PageAllocator:
         value_dim: int | None = None,
         key_scale: ArrayLike | None = None,
         value_scale: ArrayLike | None = None,
+        sharding: NamedSharding | None = None,
     ) -> PagedKVCache:
-        """An empty cache for one layer. The arguments are those of `KVCache.create`."""
-        pool, table = (len(self._ledger.users), self._page_size), self._ledger.table
-        keys, values, scales = storage(pool, num_kv_heads, head_dim, dtype, value_dim, key_scale, value_scale)
+        """An empty cache for one layer. The arguments are those of `KVCache.create`.
+
+        The pools follow only the heads of `sharding`, and the table and the lengths only its batch.
+        """
+        check_sizes(num_kv_heads=num_kv_heads)
+        pool, table = (self._ledger.num_pages, self._page_size), self._ledger.table
+        shardings = Shardings.of(sharding, len(table), num_kv_heads, is_paged=True)
+        keys, values, scales = storage(
+            pool, num_kv_heads, head_dim, dtype, value_dim, key_scale, value_scale, shardings
+        )
         return PagedKVCache(
             key_pages=keys,
             value_pages=values,
-            page_table=jnp.array(table),
-            lengths=jnp.zeros(len(table), jnp.int32),
-            shared_lengths=jnp.array(self._shared_lengths(self._ledger)),
+            page_table=jnp.array(table.copy(), device=shardings.per_sequence),
+            shared_lengths=jnp.array(self._shared_lengths(), device=shardings.per_sequence),
+            **empty_sequences(len(table), shardings),
             **scales,
         )
 
     def reserve[T](self, caches: T, lengths: ArrayLike) -> T:
         """Makes room for `lengths` tokens in all, an int or `[B]`.
 
-        It takes no pages away, but for the shared ones of a sequence that has been truncated to 0. To find
-        those, it waits for the device while any page is shared.
+        It takes no pages away, but for those behind the window, and the shared ones of a sequence that has
+        been truncated to 0. To find those, it waits for the device if there is a window or a shared page.
         """
-        self._layers(caches)
-        return self._commit(caches, self._grown(caches, self._per_sequence("lengths", lengths)))
+        layers, wanted = self._layers(caches), self._per_sequence("lengths", lengths)
+        with self._ledger.transaction():
+            if self._window is not None or self._ledger.shared_stops.any():
+                self._take_back(*layers.length_range(), wanted)
+            self._make_room(wanted)
+            return self._commit(layers)
 
     def extend[T](self, caches: T, new_lengths: ArrayLike = 1) -> T:
         """Makes room for `new_lengths` more tokens. It waits for the device to count the cached ones."""
-        cached = self._lengths(caches).max(0)
-        ledger = self._grown(caches, cached + self._per_sequence("new_lengths", new_lengths))
-        if np.array_equal(ledger.table, self._ledger.table) and self._are_current(caches):
-            return caches
-        return self._commit(caches, ledger)
+        layers = self._layers(caches)
+        fewest, most = layers.length_range()
+        wanted = most + self._per_sequence("new_lengths", new_lengths)
+        with self._ledger.transaction():
+            self._take_back(fewest, most, wanted)
+            self._make_room(wanted)
+            return self._commit(layers)
 
     def free[T](self, caches: T, sequence: int) -> T:
         """Empties a sequence, and takes back the pages that it alone holds."""
-        self._layers(caches)
-        ledger = copy.deepcopy(self._ledger)
-        ledger.release(self._sequence("sequence", sequence))
-        return self._commit(caches, ledger, restarted=sequence)
+        layers, sequence = self._layers(caches), self._sequence("sequence", sequence)
+        with self._ledger.transaction():
+            self._ledger.clear(sequence)
+            return self._commit(layers, restarted=sequence)
 
     def share[T](self, caches: T, *, source: int, target: int, length: int) -> T:
         """Makes `target` a sequence of the first `length` tokens of `source`, in place of what it was.
@@ -104,76 +146,90 @@ class PageAllocator:
                 f"source and target must differ, got {source} for both. Use cache.truncate to shorten it."
             )
         check_sizes(length=length)
-        if length > (held := self._lengths(caches)[:, source].min()):
+        layers, ledger, length = self._layers(caches), self._ledger, int(length)
+        self._check_prefix(layers, source, length)
+        whole, rest = divmod(length, self._page_size)
+        with ledger.transaction():
+            ledger.clear(target)
+            ledger.share(source, target, int(self._pages_behind(length)), whole)
+            if rest:
+                self._make_room(self._only(target, length))
+                pages = ledger.table[source, whole], ledger.table[target, whole]
+                layers = dataclasses.replace(layers, caches=[_copy_page(x, *pages) for x in layers.caches])
+            return self._commit(layers, restarted=target, length=length)
+
+    def _check_prefix(self, layers: Layers, source: int, length: int) -> None:
+        start, stop = self._ledger.starts[source], self._ledger.stops[source]
+        if length > (held := min(layers.length_range()[0][source], stop * self._page_size)):
             raise ValueError(
                 f"length must be at most the {held} tokens that sequence {source} holds, got {length}"
             )
-        ledger, (whole, rest) = copy.deepcopy(self._ledger), divmod(int(length), self._page_size)
-        ledger.release(target)
-        ledger.append(target, ledger.table[source, :whole])
-        if rest:
-            ledger.append(target, ledger.find(1))
-            caches = _each_layer(caches, _copy_page, ledger.table[source, whole], ledger.table[target, whole])
-        return self._commit(caches, ledger, restarted=target, length=length)
+        if self._pages_behind(length) < start:
+            dropped = start * self._page_size
+            raise ValueError(
+                f"length must be at least {dropped + self._window}, since the first {dropped} tokens of "
+                f"sequence {source} have left its window and their pages were taken back, got {length}"
+            )
 
-    def _grown(self, caches: Any, lengths: np.ndarray) -> "_Ledger":
+    def _take_back(self, fewest: np.ndarray, most: np.ndarray, wanted: np.ndarray) -> None:
+        """`fewest` and `most` are the tokens that the layers hold of each sequence."""
+        ledger = self._ledger
+        if self._window is not None:
+            ledger.drop_before(self._pages_behind(fewest))
+        cannot_start = (ledger.starts > 0) | (ledger.shared_stops > 0)
+        for sequence in np.flatnonzero(cannot_start & (most == 0) & (wanted > 0)).tolist():
+            room = ledger.num_unshared(sequence) * self._page_size
+            ledger.clear(sequence)
+            self._make_room(self._only(sequence, room))
+
+    def _make_room(self, lengths: np.ndarray) -> None:
         if lengths.max() > self._max_length:
             raise ValueError(
                 f"Sequence {lengths.argmax()} needs room for {lengths.max()} tokens, "
                 f"but max_length is {self._max_length}"
             )
-        ledger = copy.deepcopy(self._ledger)
-        if (ledger.users > 1).any():
-            for sequence in np.flatnonzero((self._lengths(caches).max(0) == 0) & (lengths > 0)).tolist():
-                ledger.release_shared(sequence)
-        missing = np.maximum(-(-lengths // self._page_size) - ledger.held, 0)
-        for sequence, pages in enumerate(np.split(ledger.find(missing.sum()), missing.cumsum()[:-1])):
-            ledger.append(sequence, pages)
-        return ledger
+        ledger, stops = self._ledger, -(-lengths // self._page_size)
+        if (count := np.maximum(stops - ledger.stops, 0).sum()) > ledger.num_free:
+            raise OutOfPagesError(
+                f"This needs {count} more pages, and {ledger.num_free} of {ledger.num_pages} are free. "
+                "Free a sequence, or create the allocator with more pages."
+            )
+        ledger.grow(stops)
 
-    def _are_current(self, caches: Any) -> bool:
-        """Caches that were left out of an earlier call still have the assignment from before it."""
-        found = jax.device_get([(layer.page_table, layer.shared_lengths) for layer in self._layers(caches)])
-        table, shared = self._ledger.table, self._shared_lengths(self._ledger)
-        return all((own == table).all() and (lengths == shared).all() for own, lengths in found)
-
-    def _commit[T](self, caches: T, ledger: "_Ledger", restarted: int = -1, length: int = 0) -> T:
-        """Nothing has changed until here, so an error on the way leaves the allocator as it was."""
-        table, shared = ledger.table, self._shared_lengths(ledger)
-        restarts = np.arange(len(table)) == restarted
-        caches = _each_layer(caches, _assign, table, shared, restarts, np.int32(length))
-        self._ledger = ledger
+    def _commit(self, layers: Layers, restarted: int | None = None, length: int = 0) -> Any:
+        """The caches, in their pytree, with what the ledger now says."""
+        ledger, restarts = self._ledger, np.full(len(self._ledger.table), CONTINUES)
+        if restarted is not None:
+            restarts[restarted] = length
+        assignment = Assignment(
+            ledger.table, ledger.edited(), self._shared_lengths(), restarts, self._page_size, self._window
+        )
+        caches, self._device_tables = layers.assign(assignment, self._device_tables)
         return caches
 
-    def _shared_lengths(self, ledger: "_Ledger") -> np.ndarray:
-        """Shared pages always lead a sequence."""
-        is_shared = (ledger.table != NO_PAGE) & (ledger.users[ledger.table] > 1)
-        return is_shared.sum(1, dtype=np.int32) * np.int32(self._page_size)
+    def _pages_behind(self, lengths: np.ndarray | int) -> np.ndarray:
+        """How many leading pages no query from position `lengths` on can see."""
+        if self._window is None:
+            return np.zeros_like(lengths)
+        return np.maximum(lengths - self._window, 0) // self._page_size
 
-    def _layers(self, caches: Any) -> list[PagedKVCache]:
-        layers = jax.tree.leaves(caches, is_leaf=_is_cache)
-        if not layers or not all(map(_is_cache, layers)):
-            kinds = sorted({type(layer).__name__ for layer in layers})
-            raise TypeError(
-                f"caches must be a PagedKVCache or a pytree of them, got {type(caches).__name__} of {kinds}"
-            )
-        if not is_concrete(layers):
-            raise TypeError(
-                "caches must not be traced: use the allocator between jitted steps, not inside one"
-            )
-        expected = (len(self._ledger.users), self._page_size), self._ledger.table.shape
-        for layer in layers:
+    def _shared_lengths(self) -> np.ndarray:
+        return (self._ledger.shared_stops * self._page_size).astype(np.int32)
+
+    def _only(self, sequence: int, length: int) -> np.ndarray:
+        """Lengths that are 0 for all other sequences."""
+        return np.where(np.arange(len(self._ledger.table)) == sequence, length, 0)
+
+    def _layers(self, caches: Any) -> Layers:
+        layers = Layers.of(caches)
+        expected = (self._ledger.num_pages, self._page_size), self._ledger.table.shape
+        for layer in layers.caches:
             if (found := (layer.key_pages.shape[-4:-2], layer.page_table.shape[-2:])) != expected:
                 raise ValueError(
                     f"caches must have this allocator's (pages, page size) and table shape, {expected}, "
                     f"got {found}. Make them with its create_cache."
                 )
         return layers
-
-    def _lengths(self, caches: Any) -> np.ndarray:
-        """`[layers, B]`."""
-        each = jax.device_get([layer.lengths for layer in self._layers(caches)])
-        return np.concatenate([saturated(lengths).reshape(-1, len(self._ledger.table)) for lengths in each])
 
     def _per_sequence(self, name: str, value: Any) -> np.ndarray:
         array, shape = np.asarray(value), self._ledger.table.shape[:1]
@@ -189,84 +245,6 @@ class PageAllocator:
                 f"{name} must be an int from 0 to {len(self._ledger.table) - 1}, got {value!r:.80}"
             )
         return int(value)
-
-
-@dataclasses.dataclass
-class _Ledger:
-    table: np.ndarray
-    users: np.ndarray  # The reference count of each page.
-
-    @property
-    def free(self) -> np.ndarray:
-        return np.flatnonzero(self.users == 0)
-
-    @property
-    def held(self) -> np.ndarray:
-        return (self.table != NO_PAGE).sum(1)
-
-    def find(self, count: int) -> np.ndarray:
-        free = self.free
-        if count > len(free):
-            raise OutOfPagesError(
-                f"This needs {count} more pages, and {len(free)} of {len(self.users)} are free. "
-                "Free a sequence, or create the allocator with more pages."
-            )
-        return free[:count]
-
-    def append(self, sequence: int, pages: np.ndarray) -> None:
-        first = (self.table[sequence] != NO_PAGE).sum()
-        self.table[sequence, first : first + len(pages)] = pages
-        self.users[pages] += 1
-
-    def release(self, sequence: int) -> None:
-        pages = self.table[sequence]
-        self.users[pages[pages != NO_PAGE]] -= 1
-        self.table[sequence] = NO_PAGE
-
-    def release_shared(self, sequence: int) -> None:
-        pages = self.table[sequence][self.table[sequence] != NO_PAGE]
-        own = pages[self.users[pages] == 1]
-        self.release(sequence)
-        self.append(sequence, own)
-
-
-def _is_cache(node: Any) -> bool:
-    return isinstance(node, PagedKVCache)
-
-
-def _each_layer[T](caches: T, change: Callable[..., PagedKVCache], *arguments: Any) -> T:
-    return jax.tree.map(lambda cache: change(cache, *arguments), caches, is_leaf=_is_cache)
-
-
-def _assign(
-    cache: PagedKVCache, table: np.ndarray, shared: np.ndarray, restarts: np.ndarray, length: Any
-) -> PagedKVCache:
-    def like(old: Any, new: Any) -> Array:
-        """A buffer of its own, where the old one lies."""
-        is_placed = isinstance(old, Array) and old.committed
-        new = new if isinstance(new, Array) else np.broadcast_to(new, old.shape).copy()
-        return jax.device_put(new, old.sharding if is_placed else None)
-
-    page_table = like(cache.page_table, table)
-    cache = cache.replace(
-        page_table=page_table,
-        shared_lengths=like(cache.lengths, shared),
-        overflowed=like(cache.overflowed, _overflowed_under(page_table, cache)),
-    )
-    if not restarts.any():
-        return cache
-    lengths = like(cache.lengths, np.where(restarts, length, cache.lengths).astype(cache.lengths.dtype))
-    overflowed = like(cache.overflowed, np.asarray(cache.overflowed) & ~restarts)
-    return cache.replace(lengths=lengths, overflowed=overflowed)
-
-
-@jax.jit
-def _overflowed_under(table: Array, cache: PagedKVCache) -> Array:
-    """A cache that was left out of a `free` or a `share` still counts tokens in pages that it now loses."""
-    old, page_size = saturated(cache.page_table), cache.key_pages.shape[-3]
-    firsts = page_size * lax.broadcasted_iota(jnp.int32, table.shape, table.ndim - 1)
-    is_lost = (old >= 0) & (old != table) & (firsts < saturated(cache.lengths)[..., None])
-    return cache.overflowed | is_lost.any(-1)
 
 
 def _copy_page(cache: PagedKVCache, source: Any, target: Any) -> PagedKVCache:

@@ -6,9 +6,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_flash.cache.placement import Shardings
 from pallas_flash.core import checks
 from pallas_flash.core.pages import PAGE_UNIT, Pages
 from pallas_flash.core.serialization import serializable
@@ -85,13 +86,26 @@ class KVCache(_Cache):
         value_dim: int | None = None,
         key_scale: ArrayLike | None = None,
         value_scale: ArrayLike | None = None,
+        sharding: NamedSharding | None = None,
     ) -> "KVCache":
-        """An empty cache. `dtype` may be `jnp.float8_e4m3fn`, and a scale one number or one for each head."""
-        check_sizes(batch_size=batch_size, max_length=max_length)
+        """An empty cache. `dtype` may be `jnp.float8_e4m3fn`, and a scale one number or one for each head.
+
+        `sharding` is that of the keys to be appended, `[B, T, K, H]`, over the batch and the heads. Each
+        device then makes only its own part.
+        """
+        check_sizes(batch_size=batch_size, max_length=max_length, num_kv_heads=num_kv_heads)
+        shardings = Shardings.of(sharding, batch_size, num_kv_heads, is_paged=False)
         keys, values, scales = storage(
-            (batch_size, max_length), num_kv_heads, head_dim, dtype, value_dim, key_scale, value_scale
+            (batch_size, max_length),
+            num_kv_heads,
+            head_dim,
+            dtype,
+            value_dim,
+            key_scale,
+            value_scale,
+            shardings,
         )
-        return cls(keys=keys, values=values, lengths=jnp.zeros(batch_size, jnp.int32), **scales)
+        return cls(keys=keys, values=values, **empty_sequences(batch_size, shardings), **scales)
 
 
 @serializable
@@ -104,7 +118,8 @@ class PagedKVCache(_Cache):
         key_pages: `[P, page_size, K, H]`, where the page size is a multiple of 16.
         value_pages: `[P, page_size, K, Hv]`.
         page_table: `[B, pages]`: token j of sequence b lies in page `page_table[b, j // page_size]`. An entry
-            outside `[0, P)` stands for no page. Entries past the lengths may hold anything.
+            outside `[0, P)` stands for no page. Entries past the lengths may hold anything, and so may those
+            of pages that lie wholly behind a call's window.
         shared_lengths: None or `[B]`: how many leading tokens lie in pages that others read too. Appending
             to a sequence that has been truncated below that counts as an overflow.
         lengths, overflowed, key_scale, value_scale: As in `KVCache`.
@@ -152,15 +167,27 @@ def storage(
     value_dim: int | None,
     key_scale: ArrayLike | None,
     value_scale: ArrayLike | None,
+    shardings: Shardings,
 ) -> tuple[Array, Array, dict[str, Any]]:
     """Empty keys and values, and their scales by name. No two of them share a buffer."""
     value_dim = head_dim if value_dim is None else value_dim
-    check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim, value_dim=value_dim)
+    check_sizes(head_dim=head_dim, value_dim=value_dim)
     check_dtype("dtype", dtype)
     given = {"key_scale": key_scale, "value_scale": value_scale}
     scales = {name: _scale(name, scale, num_kv_heads) for name, scale in given.items() if scale is not None}
-    keys, values = (jnp.zeros((*leading, num_kv_heads, size), dtype) for size in (head_dim, value_dim))
+    if shardings.per_head is not None:
+        scales = jax.device_put(scales, shardings.per_head)
+    keys, values = (
+        jnp.zeros((*leading, num_kv_heads, size), dtype, device=shardings.tokens)
+        for size in (head_dim, value_dim)
+    )
     return keys, values, scales
+
+
+def empty_sequences(batch_size: int, shardings: Shardings) -> dict[str, Any]:
+    """The lengths and flags of a new cache, by name."""
+    dtypes = {"lengths": jnp.int32, "overflowed": jnp.bool_}
+    return {name: jnp.zeros(batch_size, dtypes[name], device=shardings.per_sequence) for name in dtypes}
 
 
 def check_sizes(**sizes: Any) -> None:

@@ -42,7 +42,7 @@ SIGNATURES = {
     ),
     "FP8": "(*, block_scales=None, rotate=None, scales=None, output_dtype=None)",
     "KVCache": f"(*, {CACHE_FIELDS}, keys, values)",
-    "PageAllocator": "(*, num_pages, page_size, batch_size, max_length)",
+    "PageAllocator": "(*, num_pages, page_size, batch_size, max_length, local_window_size=None)",
     "PagedKVCache": f"(*, {CACHE_FIELDS}, key_pages, value_pages, page_table, shared_lengths=None)",
     "Rotary": "(*, theta=10000.0, interleaved=False, rotary_dim=None)",
     "RotaryTables": "(*, cos, sin, interleaved=False)",

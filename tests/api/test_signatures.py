@@ -9,7 +9,10 @@ from flax import linen
 import pallas_flash
 import pallas_flash.flax
 
-STORAGE = "num_kv_heads, head_dim, dtype=bfloat16, *, value_dim=None, key_scale=None, value_scale=None"
+STORAGE = (
+    "num_kv_heads, head_dim, dtype=bfloat16, *, value_dim=None, key_scale=None, value_scale=None, "
+    "sharding=None"
+)
 CACHE = {"replace": "(self, **changes)", "truncate": "(self, lengths)"}
 METHODS = {
     "Explanation": dict.fromkeys(("blocks", "context_parallelism", "flops", "replicated"), "(self)"),

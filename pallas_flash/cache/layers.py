@@ -1,0 +1,184 @@
+"""Carrying the allocator's page table to the caches of all layers, with one call for each set of devices.
+
+The devices keep a copy of the table, so the host sends only the entries that changed. Every layer then gets
+the whole of that copy, since nothing on the host can tell which table a cache came back with.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Sharding
+
+from pallas_flash.cache.caches import PagedKVCache
+from pallas_flash.cache.ledger import NO_PAGE
+from pallas_flash.core.checks import is_concrete, saturated
+
+CONTINUES = -1  # In place of the length at which a sequence restarts.
+
+
+class Placement(NamedTuple):
+    """Where a cache's arrays lie. None for one that is not committed to its devices."""
+
+    page_table: Sharding | None
+    lengths: Sharding | None
+    overflowed: Sharding | None
+
+
+type DeviceTables = dict[Placement, Array]
+
+
+class Assignment(NamedTuple):
+    """What the caches are to be told."""
+
+    table: np.ndarray
+    edited: np.ndarray  # [2, count]: the entries that differ from the devices' copies.
+    shared_lengths: np.ndarray
+    restarts: np.ndarray  # [B]: a sequence's new length, or CONTINUES.
+    page_size: int
+    window: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """The caches in a pytree. Each may be a stack of layers."""
+
+    caches: list[PagedKVCache]
+    structure: Any
+    groups: dict[Placement, list[int]]  # The numbers of the caches that lie alike.
+
+    @classmethod
+    def of(cls, tree: Any) -> "Layers":
+        caches, structure = jax.tree.flatten(tree, is_leaf=_is_cache)
+        if not caches or not all(map(_is_cache, caches)):
+            kinds = sorted({type(cache).__name__ for cache in caches})
+            raise TypeError(
+                f"caches must be a PagedKVCache or a pytree of them, got {type(tree).__name__} of {kinds}"
+            )
+        if not is_concrete(caches):
+            raise TypeError(
+                "caches must not be traced: use the allocator between jitted steps, not inside one"
+            )
+        groups: dict[Placement, list[int]] = {}
+        for number, cache in enumerate(caches):
+            groups.setdefault(Placement(*map(_sharding, _counters(cache))), []).append(number)
+        return cls(caches, structure, groups)
+
+    def length_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The fewest and the most tokens that a layer holds of each sequence. This waits for the devices."""
+        with jax.set_mesh(None):
+            found = [_extremes([self.caches[n].lengths for n in group]) for group in self.groups.values()]
+        extremes = np.concatenate(jax.device_get(found)).astype(np.int64)
+        return extremes.min(0), extremes.max(0)
+
+    def assign(self, assignment: Assignment, tables: DeviceTables) -> tuple[Any, DeviceTables]:
+        """Returns the pytree with the new assignment, and the devices' copies that are now up to date."""
+        caches, edits = list(self.caches), _padded_edits(assignment)
+        current = {} if assignment.edited.size else dict(tables)
+        per_sequence = np.array([assignment.shared_lengths, assignment.restarts], np.int32)
+        restarts = bool((assignment.restarts != CONTINUES).any())
+        can_edit = assignment.edited.shape[1] <= edits.shape[1]
+        # Under a mesh, results would be committed to it, even those of caches that lie elsewhere.
+        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+            for placement, group in self.groups.items():
+                table = tables.get(placement) if can_edit else None
+                if table is None:
+                    table = _upload(assignment.table, placement)
+                update = _updater(placement, len(group), assignment.page_size, assignment.window, restarts)
+                counters = [_counters(caches[number]) for number in group]
+                current[placement], changes = update(table, edits, per_sequence, counters)
+                for number, fields in zip(group, changes, strict=True):
+                    caches[number] = caches[number].replace(**fields)
+        return self.structure.unflatten(caches), current
+
+
+def _is_cache(node: Any) -> bool:
+    return isinstance(node, PagedKVCache)
+
+
+def _counters(cache: PagedKVCache) -> tuple[Array, Array, Array]:
+    return cache.page_table, cache.lengths, cache.overflowed
+
+
+def _sharding(array: Any) -> Sharding | None:
+    return array.sharding if getattr(array, "committed", False) else None
+
+
+def _whole_table_sharding(placement: Placement) -> Sharding | None:
+    """Every device of the caches holds all of the table."""
+    sharding = next((sharding for sharding in placement if sharding is not None), None)
+    return sharding.update(spec=jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding
+
+
+def _upload(table: np.ndarray, placement: Placement) -> Array:
+    """From a copy, since the transfer may still be reading it when the table is next edited."""
+    return jax.device_put(table.copy(), _whole_table_sharding(placement))
+
+
+def _padded_edits(assignment: Assignment) -> np.ndarray:
+    """Rows of sequences, columns and pages. Their length is fixed, so that no step compiles anew.
+
+    It allows for one whole sequence and two entries of every other. The padding lies outside the table.
+    """
+    batch_size, width = assignment.table.shape
+    edits = np.full((3, width + 2 * batch_size), batch_size, np.int32)
+    sequences, columns = assignment.edited[:, : edits.shape[1]]
+    edits[:, : len(columns)] = sequences, columns, assignment.table[sequences, columns]
+    return edits
+
+
+@jax.jit
+def _extremes(lengths: list[Array]) -> Array:
+    rows = jnp.concatenate([saturated(own).reshape(-1, own.shape[-1]) for own in lengths])
+    return jnp.stack([rows.min(0), rows.max(0)])
+
+
+@functools.lru_cache(maxsize=256)
+def _updater(
+    placement: Placement, num_caches: int, page_size: int, window: int | None, restarts: bool
+) -> Callable[..., tuple[Array, list[dict[str, Array]]]]:
+    """A function that edits the devices' table, and gives each cache its new fields, where the old lay."""
+    shardings = placement._asdict() | {"shared_lengths": placement.lengths}
+    if not restarts:
+        del shardings["lengths"]
+
+    def update_tables(table: Array, edits: Array, per_sequence: Array, counters: list[Any]) -> Any:
+        table = table.at[edits[0], edits[1]].set(edits[2], mode="drop")
+        changes = [_new_fields(table, per_sequence, *own, page_size, window) for own in counters]
+        return table, [{name: fields[name] for name in shardings} for fields in changes]
+
+    return jax.jit(update_tables, out_shardings=(_whole_table_sharding(placement), [shardings] * num_caches))
+
+
+def _new_fields(
+    table: Array,
+    per_sequence: Array,
+    old_table: Array,
+    lengths: Array,
+    overflowed: Array,
+    page_size: int,
+    window: int | None,
+) -> dict[str, Array]:
+    table = jnp.broadcast_to(table, old_table.shape)
+    shared_lengths, restarts = (jnp.broadcast_to(row, lengths.shape) for row in per_sequence)
+    overflowed |= _loses_tokens(saturated(old_table), table, saturated(lengths), page_size, window)
+    return {
+        "page_table": table,
+        "shared_lengths": shared_lengths,
+        "lengths": jnp.where(restarts == CONTINUES, lengths, restarts.astype(lengths.dtype)),
+        "overflowed": overflowed & (restarts == CONTINUES),
+    }
+
+
+def _loses_tokens(old: Array, new: Array, lengths: Array, page_size: int, window: int | None) -> Array:
+    """A cache that was left out of a `free` or a `share` still counts tokens in pages that it now loses."""
+    firsts = page_size * lax.broadcasted_iota(jnp.int32, new.shape, new.ndim - 1)
+    is_lost = (old >= 0) & (old != new) & (firsts < lengths[..., None])
+    if window is not None:  # Pages that were taken back from behind the window are no loss.
+        is_lost &= (new != NO_PAGE) | (firsts + page_size > lengths[..., None] - window)
+    return is_lost.any(-1)
