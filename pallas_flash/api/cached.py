@@ -183,8 +183,13 @@ def _check_room(request: Request, lengths_dtype: Any) -> None:
             f"Sequence {sequence} of the cache would hold {length + count} tokens, which cache.lengths "
             f"cannot count in {lengths_dtype}. Make them int32."
         )
+    room, advice = own(request.room, request.capacity), "Create a longer cache, or reserve more pages."
+    if room < length <= request.capacity:
+        advice = (
+            f"The page of its token {room} is missing. If a PageAllocator took that back from behind a "
+            "window, use no wider local_window_size than the allocator's, and do not truncate so far."
+        )
     raise ValueError(
         f"Sequence {sequence} of the cache has a length of {length} and room for "
-        f"{own(request.room, request.capacity)} tokens, and this call has "
-        f"{count} for it. Create a longer cache, or reserve more pages."
+        f"{room} tokens, and this call has {count} for it. {advice}"
     )

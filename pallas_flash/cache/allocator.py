@@ -21,7 +21,7 @@ from pallas_flash.cache.caches import (
 )
 from pallas_flash.cache.layers import CONTINUES, Assignment, DeviceTables, Layers
 from pallas_flash.cache.ledger import NO_PAGE, Ledger
-from pallas_flash.cache.placement import Shardings
+from pallas_flash.cache.placement import Shardings, place
 from pallas_flash.cache.window import reach
 from pallas_flash.core.checks import as_python, saturated
 
@@ -98,8 +98,8 @@ class PageAllocator:
         return PagedKVCache(
             key_pages=keys,
             value_pages=values,
-            page_table=jnp.array(table.copy(), device=shardings.per_sequence),
-            shared_lengths=jnp.array(self._shared_lengths(), device=shardings.per_sequence),
+            page_table=place(jnp.array(table.copy()), shardings.per_sequence),
+            shared_lengths=place(jnp.array(self._shared_lengths()), shardings.per_sequence),
             **empty_sequences(len(table), shardings),
             **scales,
         )

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_flash.cache.placement import Shardings
+from pallas_flash.cache.placement import Shardings, place, zeros
 from pallas_flash.core import checks
 from pallas_flash.core.pages import PAGE_UNIT, Pages
 from pallas_flash.core.serialization import serializable
@@ -95,15 +95,9 @@ class KVCache(_Cache):
         """
         check_sizes(batch_size=batch_size, max_length=max_length, num_kv_heads=num_kv_heads)
         shardings = Shardings.of(sharding, batch_size, num_kv_heads, is_paged=False)
+        leading = batch_size, max_length
         keys, values, scales = storage(
-            (batch_size, max_length),
-            num_kv_heads,
-            head_dim,
-            dtype,
-            value_dim,
-            key_scale,
-            value_scale,
-            shardings,
+            leading, num_kv_heads, head_dim, dtype, value_dim, key_scale, value_scale, shardings
         )
         return cls(keys=keys, values=values, **empty_sequences(batch_size, shardings), **scales)
 
@@ -175,19 +169,16 @@ def storage(
     check_dtype("dtype", dtype)
     given = {"key_scale": key_scale, "value_scale": value_scale}
     scales = {name: _scale(name, scale, num_kv_heads) for name, scale in given.items() if scale is not None}
-    if shardings.per_head is not None:
-        scales = jax.device_put(scales, shardings.per_head)
-    keys, values = (
-        jnp.zeros((*leading, num_kv_heads, size), dtype, device=shardings.tokens)
-        for size in (head_dim, value_dim)
-    )
+    scales = {name: place(scale, shardings.per_head) for name, scale in scales.items()}
+    shapes = [(*leading, num_kv_heads, size) for size in (head_dim, value_dim)]
+    keys, values = (zeros(shape, dtype, shardings.tokens) for shape in shapes)
     return keys, values, scales
 
 
 def empty_sequences(batch_size: int, shardings: Shardings) -> dict[str, Any]:
     """The lengths and flags of a new cache, by name."""
     dtypes = {"lengths": jnp.int32, "overflowed": jnp.bool_}
-    return {name: jnp.zeros(batch_size, dtypes[name], device=shardings.per_sequence) for name in dtypes}
+    return {name: zeros((batch_size,), dtype, shardings.per_sequence) for name, dtype in dtypes.items()}
 
 
 def check_sizes(**sizes: Any) -> None:

@@ -4,9 +4,10 @@ The devices keep a copy of the table, so the host sends only the entries that ch
 the whole of that copy, since nothing on the host can tell which table a cache came back with.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,7 @@ class Placement(NamedTuple):
     overflowed: Sharding | None
 
 
+type Counters = tuple[Array, Array, Array]  # A cache's `page_table`, `lengths` and `overflowed`.
 type DeviceTables = dict[Placement, Array]
 
 
@@ -71,7 +73,7 @@ class Layers:
 
     def length_range(self) -> tuple[np.ndarray, np.ndarray]:
         """The fewest and the most tokens that a layer holds of each sequence. This waits for the devices."""
-        with jax.set_mesh(None):
+        with _eagerly():
             found = [_extremes([self.caches[n].lengths for n in group]) for group in self.groups.values()]
         extremes = np.concatenate(jax.device_get(found)).astype(np.int64)
         return extremes.min(0), extremes.max(0)
@@ -83,8 +85,7 @@ class Layers:
         per_sequence = np.array([assignment.shared_lengths, assignment.restarts], np.int32)
         restarts = bool((assignment.restarts != CONTINUES).any())
         can_edit = assignment.edited.shape[1] <= edits.shape[1]
-        # Under a mesh, results would be committed to it, even those of caches that lie elsewhere.
-        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+        with _eagerly():
             for placement, group in self.groups.items():
                 table = tables.get(placement) if can_edit else None
                 if table is None:
@@ -97,11 +98,18 @@ class Layers:
         return self.structure.unflatten(caches), current
 
 
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    """Outside the caller's trace and mesh. A mesh would claim results even of caches that lie elsewhere."""
+    with jax.core.eval_context(), jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+        yield
+
+
 def _is_cache(node: Any) -> bool:
     return isinstance(node, PagedKVCache)
 
 
-def _counters(cache: PagedKVCache) -> tuple[Array, Array, Array]:
+def _counters(cache: PagedKVCache) -> Counters:
     return cache.page_table, cache.lengths, cache.overflowed
 
 
@@ -134,8 +142,10 @@ def _padded_edits(assignment: Assignment) -> np.ndarray:
 
 @jax.jit
 def _extremes(lengths: list[Array]) -> Array:
-    rows = jnp.concatenate([saturated(own).reshape(-1, own.shape[-1]) for own in lengths])
-    return jnp.stack([rows.min(0), rows.max(0)])
+    """`[2, B]`: the least and the greatest over all caches, and over their leading axes."""
+    fewest = jnp.stack([saturated(own).min(range(own.ndim - 1)) for own in lengths]).min(0)
+    most = jnp.stack([saturated(own).max(range(own.ndim - 1)) for own in lengths]).max(0)
+    return jnp.stack([fewest, most])
 
 
 @functools.lru_cache(maxsize=256)
@@ -147,23 +157,18 @@ def _updater(
     if not restarts:
         del shardings["lengths"]
 
-    def update_tables(table: Array, edits: Array, per_sequence: Array, counters: list[Any]) -> Any:
+    def update_tables(table: Array, edits: Array, per_sequence: Array, counters: list[Counters]) -> Any:
         table = table.at[edits[0], edits[1]].set(edits[2], mode="drop")
-        changes = [_new_fields(table, per_sequence, *own, page_size, window) for own in counters]
+        changes = [_new_fields(table, per_sequence, own, page_size, window) for own in counters]
         return table, [{name: fields[name] for name in shardings} for fields in changes]
 
     return jax.jit(update_tables, out_shardings=(_whole_table_sharding(placement), [shardings] * num_caches))
 
 
 def _new_fields(
-    table: Array,
-    per_sequence: Array,
-    old_table: Array,
-    lengths: Array,
-    overflowed: Array,
-    page_size: int,
-    window: int | None,
+    table: Array, per_sequence: Array, counters: Counters, page_size: int, window: int | None
 ) -> dict[str, Array]:
+    old_table, lengths, overflowed = counters
     table = jnp.broadcast_to(table, old_table.shape)
     shared_lengths, restarts = (jnp.broadcast_to(row, lengths.shape) for row in per_sequence)
     overflowed |= _loses_tokens(saturated(old_table), table, saturated(lengths), page_size, window)

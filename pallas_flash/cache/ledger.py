@@ -32,6 +32,8 @@ class Entries(NamedTuple):
 class Ledger:
     """Sequence b holds the pages `table[b, starts[b] : stops[b]]`. Edit it inside a `transaction`."""
 
+    num_free: int
+
     def __init__(self, table: np.ndarray, num_pages: int) -> None:
         self.table, self.num_pages = table, num_pages
         self._journal: list[tuple[Entries, np.ndarray]] = []  # What each edit overwrote.
@@ -142,7 +144,8 @@ class Ledger:
         # The sum of the sequences that hold a page. When one is left, this names it without a search.
         self._holder_sums = np.zeros(self.num_pages, int)
         np.add.at(self._holder_sums, pages, sequences)
-        self._free, self.num_free = np.zeros(self.num_pages, np.int32), 0  # A stack, and its height.
+        self._free = np.zeros(self.num_pages, np.int32)  # A stack, of height `num_free`.
+        self.num_free = 0
         self._push_free(np.flatnonzero(self._users == 0))
         self.shared_stops = np.zeros_like(self.stops)  # The column after each sequence's last shared page.
         self._find_shared_stops(np.unique(sequences[self._users[pages] > 1]).tolist())

@@ -4,7 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-from jax import NamedSharding
+import jax.numpy as jnp
+from jax import Array, NamedSharding
+from jax.typing import DTypeLike
+
+from pallas_flash.core.checks import is_concrete
 
 
 class Shardings(NamedTuple):
@@ -26,12 +30,26 @@ class Shardings(NamedTuple):
         return cls(*(sharding.update(spec=spec) for spec in specs))
 
 
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | None) -> Array:
+    """No device ever holds more of them than its part."""
+    return place(jnp.zeros(shape, dtype, device=sharding), sharding)
+
+
+def place(array: Array, sharding: NamedSharding | None) -> Array:
+    if sharding is None:
+        return array
+    array = jax.device_put(array, sharding)
+    if is_concrete(array):
+        return array
+    return jax.jit(lambda x: x, out_shardings=sharding)(array)  # In a trace, `device_put` ignores Auto axes.
+
+
 def _batch_and_head_axes(sharding: Any) -> tuple[Any, Any]:
     example = "jax.NamedSharding(mesh, jax.P('batch', None, 'heads'))"
     if not isinstance(sharding, NamedSharding):
         raise TypeError(f"sharding must be None or a NamedSharding, like {example}, got {sharding!r:.80}")
-    batch, tokens, heads, channels, *more = (*sharding.spec, *[None] * (4 - len(sharding.spec)))
-    if tokens or channels or more:
+    batch, tokens, heads, channels = [*sharding.spec, None, None, None, None][:4]
+    if tokens or channels or len(sharding.spec) > 4:
         raise ValueError(
             f"sharding may divide only the batch and the heads of [batch, tokens, heads, head_size], "
             f"like {example}, got {sharding.spec}"

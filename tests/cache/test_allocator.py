@@ -1,5 +1,8 @@
 """`PageAllocator`, and the caches of a model's layers under it."""
 
+import copy
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -108,6 +111,29 @@ def test_a_layer_that_missed_a_free_does_not_read_pages_of_others():
     freed, missed = append(allocator.reserve(layers, counts), np.ones((BATCH, WIDTH), np.float32), counts)
     freed, missed = allocator.reserve([allocator.free(freed, 1), missed], [20, 17, 0])
     np.testing.assert_array_equal([freed.overflowed, missed.overflowed], [[0, 0, 0], [0, 1, 0]])
+
+
+def test_steps_send_only_their_edits(monkeypatch):
+    """The whole table goes to the device at first, and after more edits than one call carries."""
+    allocator = PageAllocator(num_pages=200, page_size=16, batch_size=BATCH, max_length=1000)
+    cache, uploads, device_put = allocator.create_cache(1, 2), [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda x, *rest: uploads.append(x.shape) or device_put(x, *rest))
+    for length in range(1, 100, 9):
+        cache = allocator.free(allocator.reserve(cache, length), 1)
+    assert uploads == [(BATCH, 63)]
+    cache = allocator.reserve(cache, 1000)
+    assert len(uploads) == 2 and len(np.unique(cache.page_table)) == BATCH * 63
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_and_the_caches_of_its_time_are_a_snapshot(duplicate):
+    allocator, layers = make()
+    layers = allocator.reserve(layers, [20, 0, 0])
+    snapshot = duplicate(allocator)
+    allocator.reserve(allocator.free(layers, 0), [0, 100, 0])
+    assert layers[0].page_table[0, :3].tolist() == [0, 1, -1]
+    assert snapshot.reserve(layers, [0, 0, 1])[0].page_table[:, :2].tolist() == [[0, 1], [-1, -1], [2, -1]]
+    assert (allocator.num_free_pages, snapshot.num_free_pages) == (1, 5)
 
 
 def test_narrow_integers():

@@ -25,3 +25,20 @@ def test_nan_behind_the_window(tokens, page_size, backend):
     caches.assert_attends(
         np.asarray(output), new[0].astype(np.float32), *meant, step.after, step.counts, **window
     )
+
+
+@quick(hopper=["decode"])
+@also_interpreted
+@pytest.mark.parametrize("tokens", [24, 1], ids=["prefill", "decode"])
+def test_missing_pages_behind_the_window(tokens, backend):
+    """The last sequence lacks a page of which it still sees one token."""
+    window, before = {"local_window_size": (8, 0)}, (24, 150, 23)
+    step = caches.Step("window", before=before, T=tokens, N=2, K=1, page_size=16, options=window)
+    new, cache, meant = step.draw()
+    is_missing = np.arange(cache.page_table.shape[1]) < np.array([[1], [8], [1]])
+    table = np.where(is_missing, -1, cache.page_table)
+    output, grown = caches.stepper(backend, **window)(*new, cache.replace(page_table=table))
+    np.testing.assert_array_equal(grown.overflowed, [False, False, True])
+    np.testing.assert_array_equal(grown.page_table, table)
+    output, *rest = (x[:2] for x in (output, new[0].astype(np.float32), *meant, step.after, step.counts))
+    caches.assert_attends(np.asarray(output), *rest, **window)
