@@ -27,7 +27,6 @@ def test_nan_behind_the_window(tokens, page_size, backend):
     )
 
 
-@quick(hopper=["decode"])
 @also_interpreted
 @pytest.mark.parametrize("tokens", [24, 1], ids=["prefill", "decode"])
 def test_missing_pages_behind_the_window(tokens, backend):
