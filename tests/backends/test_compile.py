@@ -23,6 +23,15 @@ pytestmark = [
 
 # A hundred spilled bytes in the inner loop cost about 15%. A few words outside it cost nothing.
 SPILL_BUDGET = 64
+# Under JAX 0.11. With steps of 96 queries this kernel spills 28, but on an H100 it takes 6% longer.
+LARGER_BUDGETS = {("64-bias", "flash_backward"): 80}
+
+
+def spill_budget(call, kernel):
+    return next(
+        (n for (name, own), n in LARGER_BUDGETS.items() if name == call and own in kernel), SPILL_BUDGET
+    )
+
 
 slow = pytest.mark.slow
 
@@ -50,11 +59,11 @@ def compile_training(arrays, trained=None, traced=None, **options):
     return compile_for_h100(step, *arrays, trained or {}, traced or {})
 
 
-def assert_clean(report, kernels=("forward", "backward")):
+def assert_clean(report, kernels=("forward", "backward"), call=None):
     assert all(any(f"flash_{kernel}" in name for name in report.spill_bytes) for kernel in kernels)
     assert "wgmma.mma_async" in report.ptx and "cp.async.bulk.tensor" in report.ptx
     assert not report.serialized, "ptxas made a wgmma synchronous"
-    assert max(report.spill_bytes.values()) <= SPILL_BUDGET, report.spill_bytes
+    assert all(n <= spill_budget(call, name) for name, n in report.spill_bytes.items()), report.spill_bytes
 
 
 CAUSAL, CAPPED = {"is_causal": True}, {"is_causal": True, "logits_soft_cap": 30.0}
@@ -82,7 +91,7 @@ EVERY_ROW = TABLE_CASES | {"64-short-capped": (inputs(512, 64), CAPPED)}
 @pytest.mark.parametrize("name", EVERY_ROW)
 def test_table_row(name):
     arrays, options = EVERY_ROW[name]
-    assert_clean(compile_training(arrays, **options))
+    assert_clean(compile_training(arrays, **options), call=name)
 
 
 def test_those_cases_reach_every_row(monkeypatch):
