@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.features.masks import Mask
 from pallas_flash.core.features.scores import Factor, ScoreFeature, Scores
 from pallas_flash.core.numerics.fp8 import Quantization
-from pallas_flash.core.operands import Shape, pytree, static
+from pallas_flash.core.operands import Shape, pytree, static, with_leaves
 from pallas_flash.core.tile import Tile
 
 
@@ -83,6 +83,10 @@ class Rules:
         for feature in self.features:
             factors.append(feature.factor(factors[-1]))
         return factors
+
+    def with_operands(self, changed: Mapping[int, Array]) -> "Rules":
+        """Replaces leaves of the score features, by position."""
+        return dataclasses.replace(self, features=with_leaves(self.features, changed))
 
     def scores(self, products: Array, tile: Tile) -> Scores:
         """Applies the score features."""
@@ -184,6 +188,11 @@ class Statistics(NamedTuple):
     # the log of the sum below it.
     maximum: Array | None = None
     log_sum: Array | None = None
+
+    @classmethod
+    def declare(cls, rows: Any, rules: Rules) -> "Statistics":
+        """Those that the rules need, each like `rows`."""
+        return cls(rows, rows, rows) if rules.unbounded else cls(rows)
 
 
 class Result(NamedTuple):

@@ -99,9 +99,8 @@ class Route:
             return ["on the decode kernel"]
         if self.is_short(pass_name, problem, config):
             return ["on the kernel for short sequences"]
-        return self._kernels(pass_name, problem, config).remarks(
-            pass_name, problem, self.options._replace(config=config)
-        )
+        backend: Any = loading.backend(self.backend)
+        return backend.remarks(pass_name, problem, self.options._replace(config=config))
 
     def _kernels(self, pass_name: str, problem: Problem, config: Config) -> Any:
         if pass_name == "forward" and self.decodes(problem, config):
@@ -154,10 +153,8 @@ def is_proven(target: Target) -> bool:
 
 def _candidates(problem: Problem, options: Options, wanted: Wanted) -> list[str]:
     named = options.implementation
-    if (
-        named is None and problem.rules.band.num_keys == 1
-    ):  # Nothing is left of the matmuls, and XLA fuses the rest.
-        return ["xla"]
+    if named is None and problem.rules.band.num_keys == 1:
+        return ["xla"]  # Nothing is left of the matmuls, and XLA fuses the rest.
     if named is None or named == "pallas":
         # Other GPUs' users need not hear why those kernels are passed over.
         is_blackwell = devices.blackwell_refusal(options.target) is None or private.is_interpreting()

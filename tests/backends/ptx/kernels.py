@@ -263,9 +263,9 @@ def a_sum_that_is_handed_on():
         total, *tiles = outputs
         sums.store(read(inputs[0]), total)
         sums.add(read(inputs[1]), total, None)
-        sums.converge()
+        assembly.sync_warp()
         write([sums.load_if(jnp.bool_(wanted), total) for wanted in (True, False)], tiles)
-        sums.converge()
+        assembly.sync_warp()
         sums.discard(total)
 
     def run(*inputs):

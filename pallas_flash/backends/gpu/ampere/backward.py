@@ -72,12 +72,12 @@ def backward(
     size = {"blocks": grid.count_blocks(schedule), "warpgroups": tiles.warpgroups}
     kind = _SharedKeys if tiles.shares_keys else _OwnKeys
     start = kind.launcher(shared, problem, tiles, schedule, name="flash_backward_mma", **size)
-    pieces = query_gradient.pieces(problem.key.shape[-1], tiles.block_q, tiles.warpgroups)
-    workspace = query_gradient.Workspace(given, tiles.block_q, pieces, atomics.load, mma.write, _send)
     if schedule.tiles == 1:  # Then dQ is complete after each step.
         return backward_pass.run(
             start, given, tiles, schedule, None, tiles.warpgroups, deterministic, rounds=True
         )
+    pieces = query_gradient.pieces(problem.key.shape[-1], tiles.block_q, tiles.warpgroups)
+    workspace = query_gradient.Workspace(given, tiles.block_q, pieces, atomics.load, mma.write, _send)
     total, d_key, d_value = backward_pass.run(
         start, given, tiles, schedule, workspace.zeros(), tiles.warpgroups, deterministic
     )

@@ -90,13 +90,9 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
         prepared, result, cotangents, descales = inputs.prepare_backward(problem, result, cotangents)
         given = Given(prepared, gradient.row_terms(prepared, result, cotangents), cotangents.output, descales)
         levelled = slopes.levelled(given, lambda given, index: self.operand_gradient(given, index, target))
-        d_query, d_key, d_value = self.run_backward(levelled, tiles, target, options.deterministic)
-        return Gradients(
-            inputs.restore(d_query, problem.query),
-            inputs.restore(d_key, problem.key),
-            inputs.restore(d_value, problem.value),
-            tuple(self.operand_gradient(given, index, target) for index in wanted),
-        )
+        found = self.run_backward(levelled, tiles, target, options.deterministic)
+        operands = tuple(self.operand_gradient(given, index, target) for index in wanted)
+        return inputs.restore_gradients(problem, found, operands)
 
 
 def kernel_target(options: Options) -> Target:

@@ -1,6 +1,7 @@
 """Brings inputs into the form that the kernels take: 16 bits, and a head size that is a multiple of 8."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array, lax
 from pallas_flash.backends.gpu.common.float32 import rounding
 from pallas_flash.backends.gpu.common.float32.rounding import Narrowed
 from pallas_flash.core import seen
-from pallas_flash.core.problem import Cotangents, Problem, Result
+from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result
 
 # In the backward pass, values and dO are scaled to stay small. dS is at most `Hv / 2` times their product,
 # and has to fit float16 too.
@@ -36,6 +37,12 @@ def prepare(problem: Problem, *, narrow_queries: bool = True) -> tuple[Problem, 
         return problem, None
     value = rounding.narrow_in_one_pass(problem.value, seen.keys(problem, problem.value))
     return _narrowed(problem, value, narrow_queries)
+
+
+def prepare_into_rules(problem: Problem) -> Problem:
+    """For a forward kernel that knows nothing of descales. The values' joins the factor on the output."""
+    prepared, descales = prepare(problem)
+    return prepared if descales is None else prepared.with_rules(value_scale=descales.value)
 
 
 def prepare_backward(
@@ -83,6 +90,12 @@ def flat_batch(x: Array) -> Array:
 def restore(x: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
     """Undoes `flat_batch` and the padding."""
     return x[..., : like.shape[-1]].reshape(like.shape)
+
+
+def restore_gradients(problem: Problem, found: Sequence[Array], operands: tuple[Array, ...]) -> Gradients:
+    """`found` are dQ, dK and dV."""
+    d_query, d_key, d_value = map(restore, found, (problem.query, problem.key, problem.value))
+    return Gradients(d_query, d_key, d_value, operands)
 
 
 def _narrowed(problem: Problem, value: Narrowed, narrow_queries: bool) -> tuple[Problem, Descales]:

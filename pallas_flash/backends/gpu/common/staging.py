@@ -4,7 +4,6 @@ Read from global memory where a tile needs it, it holds the tile up. So a kernel
 to shared memory ahead, like the keys.
 """
 
-import dataclasses
 import math
 
 import jax
@@ -16,7 +15,7 @@ from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.common.inputs import pad_heads
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.copies import Tokens
-from pallas_flash.core.operands import Shape, is_capture, pytree, static, with_leaves
+from pallas_flash.core.operands import Shape, is_capture, pytree, static
 from pallas_flash.core.problem import Problem, Rules
 from pallas_flash.core.tile import Index
 
@@ -67,5 +66,4 @@ class Staged:
 
     def into(self, rules: Rules, tile: Array) -> Rules:
         """The rules for the tile on which the operand has these values."""
-        features = with_leaves(rules.features, {self.index: tile.astype(jnp.float32)})
-        return dataclasses.replace(rules, features=features)
+        return rules.with_operands({self.index: tile.astype(jnp.float32)})

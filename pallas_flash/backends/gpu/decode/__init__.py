@@ -38,10 +38,9 @@ def suits(problem: Problem, config: Config) -> bool:
 
 
 def forward(problem: Problem, options: Options) -> Result:
-    prepared, descales = inputs.prepare(problem)
+    prepared = inputs.prepare_into_rules(problem)
     query, key, value = map(inputs.flat_batch, (prepared.query, prepared.key, prepared.value))
-    rules = prepared.rules if descales is None else prepared.with_rules(value_scale=descales.value).rules
-    call, dtype = Call(query, Pages(key, value, None), rules), problem.query.dtype
+    call, dtype = Call(query, Pages(key, value, None), prepared.rules), problem.query.dtype
     (output, statistics), _ = _run(call, problem.batch_shape, dtype, options.target, False)
     like = jax.ShapeDtypeStruct(problem.output_shape, dtype)
     statistics = jax.tree.map(lambda x: x.reshape(problem.score_shape[:-1]), statistics)

@@ -65,7 +65,7 @@ def merge(
             ref[sequence, head, token] = value
 
     rows: Any = jax.ShapeDtypeStruct((sequences, num_heads, num_queries), jnp.float32)
-    result = Result(like, Statistics(rows, rows, rows) if rules.unbounded else Statistics(rows))  # type: ignore[arg-type]
+    result = Result(like, Statistics.declare(rows, rules))  # type: ignore[arg-type]
     grid = {"blocks": sequences * num_queries * num_heads, "warpgroups": 1}
     return launch(kernel, (partials, rules), result, (), name="flash_decode_merge", **grid)
 

@@ -212,9 +212,10 @@ def _backward_tiles(table: BackwardTiles, fitting: Fitting) -> BackwardTiles:
         tiles = tiles._replace(staged=False)
     if problem.rules.masks and max(sizes) > 64:  # Long documents lose more by two slots than short ones gain.
         tiles = tiles._replace(key_stages=1, exchange_stages=2)
-    if tiles.shares_keys or staging.find(problem) is not None:
-        tiles = tiles._replace(stages=2, exchange_stages=2, stages_operand=staging.find(problem) is not None)
-    smaller = tiles._replace(key_stages=1, stages=2)
+    stages_operand = staging.find(problem) is not None
+    if tiles.shares_keys or stages_operand:
+        tiles = tiles._replace(exchange_stages=2, stages_operand=stages_operand)
+    smaller = tiles._replace(key_stages=1)
     options = [tiles, smaller, smaller._replace(staged=False, relay=False)]
     scratch = functools.partial(backward_scratch, num_terms=count_terms(problem), waits=True)
     described, available = describe_backward(tiles), register_budget(WARPGROUPS)[0]

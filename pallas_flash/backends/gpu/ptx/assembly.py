@@ -117,6 +117,12 @@ def uniform(value: Array) -> Any:
     return ptx("shfl.sync.idx.b32 $out, $value, 0, 31, 0xffffffff;", INT, value=value)
 
 
+@with_twin(nothing)
+def sync_warp() -> None:
+    """Orders what all lanes have done before what any does next. A fence would wait for stores to land."""
+    ptx("bar.warp.sync 0xffffffff;")
+
+
 def first_element() -> tuple[Array, Array]:
     """The row and column of the first element that this thread holds of any tile."""
     thread = thread_index()

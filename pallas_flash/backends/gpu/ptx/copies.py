@@ -142,6 +142,12 @@ def store(source: Matrix, target: Tokens) -> None:
     ptx("cp.async.bulk.commit_group;")
 
 
+def store_together(source: Matrix, target: Tokens) -> None:
+    """Starts to store a matrix of which each warp of the calling warpgroup has written some columns."""
+    plgpu.commit_smem()  # Every warp has written.
+    pl.when(assembly.warp_index() == 0)(lambda: store(source, target))
+
+
 def _store_tiles_twin(tiles: Sequence[Array], through: Sequence[Matrix], targets: Sequence[Tokens]) -> None:
     for tile, matrix, target in zip(tiles, through, targets, strict=True):
         matrix.write(tile)

@@ -85,12 +85,6 @@ def discard(total: Ref) -> None:
     ptx(f"{_LOCATE} {text}", total=total, offset=warp_index() * total.size + lane, lane=lane)
 
 
-@with_twin(assembly.nothing)
-def converge() -> None:
-    """Orders all lanes' additions before what one lane does next. A fence would wait for them to land."""
-    ptx("bar.warp.sync 0xffffffff;")
-
-
 def _draw_twin(counts: Ref) -> tuple[Array, Array]:
     """In a word of its own, because the interpreter takes atomic operations on one word for a race."""
     place = counts[1]

@@ -27,9 +27,7 @@ def suits(problem: Problem) -> bool:
 
 
 def forward(problem: Problem, options: Options) -> Result:
-    prepared, descales = inputs.prepare(problem)
-    if descales is not None:
-        prepared = prepared.with_rules(value_scale=descales.value)
+    prepared = inputs.prepare_into_rules(problem)
     output, statistics = run_forward(prepared, problem.query.dtype, kernel_target(options))
     return Result(
         inputs.restore(output, jax.ShapeDtypeStruct(problem.output_shape, output.dtype)), statistics
@@ -45,10 +43,6 @@ def backward(
     levelled = slopes.levelled(given, lambda given, index: operand_gradient(given, index, target))
     if options.has_all_keys:
         levelled = levelled._replace(terms=gradient.without_output(given.terms, result, cotangents))
-    d_query, d_key, d_value, d_operand = run_backward(levelled, index, options.has_all_keys, target)
-    return Gradients(
-        inputs.restore(d_query, problem.query),
-        inputs.restore(d_key, problem.key),
-        inputs.restore(d_value, problem.value),
-        tuple(d_operand if n == index else operand_gradient(given, n, target) for n in wanted),
-    )
+    *found, d_operand = run_backward(levelled, index, options.has_all_keys, target)
+    operands = tuple(d_operand if n == index else operand_gradient(given, n, target) for n in wanted)
+    return inputs.restore_gradients(problem, found, operands)

@@ -48,7 +48,7 @@ def forward(problem: Problem, dtype: Any, target: Target) -> Result:
     inputs = Inputs(query, key, value, rules_for_kernel(problem.rules, problem.batch_shape))
     rows: Any = jax.ShapeDtypeStruct((len(query), problem.num_heads, problem.num_queries, 1), jnp.float32)
     output: Any = jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), dtype)
-    outputs = Result(output, Statistics(rows, rows, rows) if problem.rules.unbounded else Statistics(rows))
+    outputs = Result(output, Statistics.declare(rows, problem.rules))
     kernel = _Kernel.of(teams, problem.batch_shape, constants_of(problem))
     grid: Any = {"name": "flash_short_forward", "blocks": teams.blocks, "warpgroups": 1}
     output, statistics = launch(kernel, inputs, outputs, scratch(problem, teams), **grid)

@@ -19,13 +19,20 @@ from pallas_flash.backends.gpu.ampere.configs import table_for
 from pallas_flash.backends.gpu.common import operands, staging
 from pallas_flash.backends.gpu.common.tile import RegisterTile
 from pallas_flash.backends.gpu.ptx import cp_async, direct, mma, private
-from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, ptx, spread_scalar, warp_index, with_twin
+from pallas_flash.backends.gpu.ptx.assembly import (
+    TILE_ROWS,
+    Ref,
+    spread_scalar,
+    sync_warp,
+    warp_index,
+    with_twin,
+)
 from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import block_index, shared_bytes
 from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix, round_up
 from pallas_flash.core.config import Target
-from pallas_flash.core.operands import Shape, with_leaves
+from pallas_flash.core.operands import Shape
 from pallas_flash.core.problem import Problem, Rules
 from pallas_flash.core.tile import Index
 
@@ -109,8 +116,7 @@ class TeamKernel[Scratch]:
             cp_async.wait(later=teams.stages - 1)
             barrier.sync()  # This job's tokens have arrived.
             job = self.job(number)
-            rules = dataclasses.replace(job.rules, features=with_leaves(job.rules.features, constants))
-            return work(number, job._replace(rules=rules), state)
+            return work(number, job._replace(rules=job.rules.with_operands(constants)), state)
 
         for number in range(teams.stages - 1):
             start_loading(number)
@@ -188,7 +194,7 @@ def _store_tile_twin(tile: Array, through: Matrix, target: Tokens) -> None:
 def _store_tile(tile: Array, through: Matrix, target: Tokens) -> None:
     """Each warp sends its own rows, and waits for no other."""
     first = _WARP_ROWS * mma.warp_in(through)
-    ptx("bar.warp.sync 0xffffffff;")  # All lanes have read what these rows held.
+    sync_warp()  # All lanes have read what these rows held.
     mma.write(tile, through)
-    ptx("bar.warp.sync 0xffffffff;")  # All lanes have written.
+    sync_warp()  # All lanes have written.
     cp_async.store(through.rows(first, _WARP_ROWS), target._replace(start=first), warps=1)

@@ -83,7 +83,7 @@ def run(
         (*query.shape[:2], problem.num_heads * parts, round_up(value.shape[-1], 8)), dtype
     )
     usual = Inputs(query, key, value, rules_for_kernel(rules, problem.batch_shape), lists, descales)
-    statistics = Statistics(rows, rows, rows) if rules.unbounded else Statistics(rows)
+    statistics = Statistics.declare(rows, rules)
     outputs = Outputs(output, statistics if parts == 1 else Running(rows, rows), schedule.counter())
     written: Any = start(usual._replace(**inputs), outputs)
     if parts == 1:

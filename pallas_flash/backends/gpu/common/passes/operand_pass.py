@@ -33,7 +33,7 @@ from pallas_flash.backends.gpu.ptx.shared import round_up
 from pallas_flash.core import plan
 from pallas_flash.core.features.masks import EMPTY, FULL
 from pallas_flash.core.numerics import gradient
-from pallas_flash.core.operands import Shape, sum_to_shape, with_leaves
+from pallas_flash.core.operands import Shape, sum_to_shape
 from pallas_flash.core.problem import Rules
 from pallas_flash.core.tile import Index
 
@@ -217,5 +217,4 @@ class OperandKernel[Scratch]:
 def with_operand_spread(rules: Rules, tile: RegisterTile, index: int, values: Array | None) -> Rules:
     """Gives even a scalar operand a value for each score, so that its gradient is a tile too."""
     values = tile.read(jax.tree.leaves(rules.features)[index]) if values is None else values
-    features = with_leaves(rules.features, {index: spread_scalar(values, tile.num_columns)})
-    return dataclasses.replace(rules, features=features)
+    return rules.with_operands({index: spread_scalar(values, tile.num_columns)})

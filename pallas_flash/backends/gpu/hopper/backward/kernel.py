@@ -8,7 +8,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.gpu.common.passes import backward_pass, query_gradient
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given, Head, KeyBlock
@@ -26,7 +25,7 @@ from pallas_flash.backends.gpu.hopper.backward.steps import (
 from pallas_flash.backends.gpu.hopper.backward.warpgroup import Warpgroup
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES, BackwardTiles
 from pallas_flash.backends.gpu.ptx import copies, sums
-from pallas_flash.backends.gpu.ptx.assembly import Ref, warp_index
+from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.barriers import Pipeline, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import specialize, warpgroup_index, warpgroups_for
@@ -64,8 +63,7 @@ def _write(tile: Array, target: Matrix) -> None:
 
 
 def _send(source: Matrix, target: Tokens) -> None:
-    plgpu.commit_smem()  # Every warp has written its columns.
-    pl.when(warp_index() == 0)(lambda: copies.store(source, target))
+    copies.store_together(source, target)
     copies.wait_for_stores()
 
 

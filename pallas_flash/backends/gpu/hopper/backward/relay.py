@@ -12,11 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.gpu.common.passes.query_gradient import Piece
-from pallas_flash.backends.gpu.ptx import copies, sums
-from pallas_flash.backends.gpu.ptx.assembly import Ref, ptx, uniform, warp_index, with_twin
+from pallas_flash.backends.gpu.ptx import sums
+from pallas_flash.backends.gpu.ptx.assembly import Ref, ptx, sync_warp, uniform, warp_index, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import Barriers, Pipeline
-from pallas_flash.backends.gpu.ptx.copies import Tokens
-from pallas_flash.backends.gpu.ptx.shared import PANEL, Matrix
+from pallas_flash.backends.gpu.ptx.shared import PANEL
 from pallas_flash.core.operands import pytree
 
 _FIRST, _LAST = 1, 2
@@ -74,7 +73,7 @@ class Relay:
             send(part + earlier)
             pl.when((role == _LAST) & is_live)(lambda: sums.discard(total))
 
-        sums.converge()
+        sync_warp()
         self.landed.arrive(item)
 
     def close(self, item: Array, count: Ref) -> None:
@@ -82,13 +81,6 @@ class Relay:
         self.landed.wait(item)
         self.pipeline.release(item)
         pl.when(role < _LAST)(lambda: sums.signal(count))
-
-
-def send(tile: Array, through: Matrix, target: Tokens) -> None:
-    """Starts to store a transposed piece. The piece before must have left `through`."""
-    through.T.write(tile)
-    plgpu.commit_smem()  # Every warp has written its columns.
-    pl.when(warp_index() == 0)(lambda: copies.store(through, target))
 
 
 def _put_twin(word: Ref, value: Array) -> None:

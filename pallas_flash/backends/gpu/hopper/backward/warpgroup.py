@@ -17,7 +17,6 @@ from jax.experimental import pallas as pl
 from pallas_flash.backends.gpu.common.passes.backward_pass import Head, KeyBlock, Share
 from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.common.tile import zeros
-from pallas_flash.backends.gpu.hopper.backward import relay
 from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS, Steps, d_query_pieces
 from pallas_flash.backends.gpu.ptx import copies, direct, sums, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
@@ -145,7 +144,9 @@ class Warpgroup:
             target = target._replace(start=target.start + piece.query)
             d_query = kernel.scaling(tile).d_query(total)
             if kernel.inputs.descales is None:
-                relay.send(d_query, piece.of(shared.rounded[0]), target)
+                through = piece.of(shared.rounded[0])
+                through.T.write(d_query)
+                copies.store_together(through, target)
             else:
                 direct.store_tokens(d_query, target, piece.column, transposed=True)
 
