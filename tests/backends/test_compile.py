@@ -23,15 +23,6 @@ pytestmark = [
 
 # A hundred spilled bytes in the inner loop cost about 15%. A few words outside it cost nothing.
 SPILL_BUDGET = 64
-# Under JAX 0.11. With steps of 96 queries this kernel spills 28, but on an H100 it takes 6% longer.
-LARGER_BUDGETS = {("64-bias", "flash_backward"): 80}
-
-
-def spill_budget(call, kernel):
-    return next(
-        (n for (name, own), n in LARGER_BUDGETS.items() if name == call and own in kernel), SPILL_BUDGET
-    )
-
 
 slow = pytest.mark.slow
 
@@ -59,11 +50,11 @@ def compile_training(arrays, trained=None, traced=None, **options):
     return compile_for_h100(step, *arrays, trained or {}, traced or {})
 
 
-def assert_clean(report, kernels=("forward", "backward"), call=None):
+def assert_clean(report, kernels=("forward", "backward")):
     assert all(any(f"flash_{kernel}" in name for name in report.spill_bytes) for kernel in kernels)
     assert "wgmma.mma_async" in report.ptx and "cp.async.bulk.tensor" in report.ptx
     assert not report.serialized, "ptxas made a wgmma synchronous"
-    assert all(n <= spill_budget(call, name) for name, n in report.spill_bytes.items()), report.spill_bytes
+    assert max(report.spill_bytes.values()) <= SPILL_BUDGET, report.spill_bytes
 
 
 CAUSAL, CAPPED = {"is_causal": True}, {"is_causal": True, "logits_soft_cap": 30.0}
@@ -78,6 +69,7 @@ TABLE_CASES = {
     "64-bias": (inputs(2048, 64), {"trained": {"bias": array(1, 16, 2048, 2048)}}),
     "32-bias": (inputs(384, 32, heads=64), {"trained": {"bias": array(1, 64, 384, 384)}}),
     "72-short": (inputs(256, 72, heads=64), {}),
+    "128-short": (inputs(256, 128), {}),
     "128-long": (inputs(8192, 128), CAUSAL),
     "128-window": (inputs(4097, 128), {"local_window_size": (1024, 0)}),
     "128-capped": (inputs(4096, 128), CAPPED),
@@ -85,13 +77,18 @@ TABLE_CASES = {
     "256": (inputs(4096, 256), CAUSAL),
 }
 # The cases above have fingerprints too.
-EVERY_ROW = TABLE_CASES | {"64-short-capped": (inputs(512, 64), CAPPED)}
+EVERY_ROW = TABLE_CASES | {
+    "64-short-capped": (inputs(512, 64), CAPPED),
+    "64-one-tile-capped": (inputs(100, 64), CAPPED),
+    "64-one-tile-bias": (inputs(128, 64), {"trained": {"bias": array(1, 16, 128, 128)}}),
+    "64-one-tile": (inputs(128, 64), {}),
+}
 
 
 @pytest.mark.parametrize("name", EVERY_ROW)
 def test_table_row(name):
     arrays, options = EVERY_ROW[name]
-    assert_clean(compile_training(arrays, **options), call=name)
+    assert_clean(compile_training(arrays, **options))
 
 
 def test_those_cases_reach_every_row(monkeypatch):
@@ -103,7 +100,8 @@ def test_those_cases_reach_every_row(monkeypatch):
         with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(absent_h100s(), ("gpu",)).abstract_mesh):
             static = {name: x for name, x in options.items() if name != "trained"}
             pallas_flash.explain(*arrays[:3], implementation="hopper", **static, **options.get("trained", {}))
-    rows = {row.tiles for row in [*configs.FORWARD, *configs.BACKWARD, *configs.BRIEF_BACKWARD]}
+    short_rows = [*configs.RELAY_BACKWARD, *configs.BRIEF_BACKWARD]
+    rows = {row.tiles for row in [*configs.FORWARD, *configs.BACKWARD, *short_rows]}
     assert reached == rows | {configs.LOPSIDED_BACKWARD}
 
 

@@ -49,6 +49,19 @@ OPERANDS = {
 SEQUENCES = {"query_seq_lengths": int32(*range(30, 19, -1)), "key_value_seq_lengths": int32(*range(0, 33, 3))}
 
 
+ONE_KEY = {"B": 2, "T": 5, "S": 1, "N": 4, "K": 2, "H": 16}
+
+
+@portable_only
+@over(
+    Case("hidden", **ONE_KEY, query_seq_lengths=int32(3, 5), key_value_seq_lengths=int32(1, 0)),
+    Case("dropout", **ONE_KEY, dropout_rate=0.4, dropout_rng=random_key(), bias=normal("1NTS"), wrt=["bias"]),
+    Case("sinks", **ONE_KEY, sinks=normal("N"), wrt=["sinks"]),
+)
+def test_a_single_key(case, backend):
+    harness.check(case, backend)
+
+
 @quick(xla=["one-step", "sequences-left-over"])
 @portable_only
 @over(

@@ -57,6 +57,22 @@ def test_few_tiles_of_keys(case, backend):
 @quick(hopper=["groups"])
 @kernels_only
 @over(
+    Case("groups", T=150, N=2, K=1, is_causal=True),
+    Case("128", T=130, S=300, N=2, H=128),
+    Case("lengths", B=2, T=200, S=260, N=1, H=72, key_value_seq_lengths=int32(260, 0)),
+    Case("documents-bias", T=304, H=32, segment_ids=documents(3), bias=normal("1NTS"), wrt=["bias"]),
+)
+def test_blocks_that_take_whole_heads(case, backend, monkeypatch):
+    """As many short sequences run."""
+    if backend.name != "hopper":
+        pytest.skip("has no relay")
+    monkeypatch.setattr(hopper_configs, "_GAIN_OF_WHOLE_HEADS", np.inf)
+    harness.check(case, backend)
+
+
+@quick(hopper=["groups"])
+@kernels_only
+@over(
     Case("groups", T=150, N=2, K=1, H=128, is_causal=True),
     Case("deterministic-mask", T=400, mask=blocky_mask("1NTS"), deterministic_backward=True),
     Case("deterministic-bias", T=304, H=96, bias=normal("1NTS"), deterministic_backward=True),
@@ -100,6 +116,7 @@ def test_narrow_windows(case, backend):
 @over(
     Case("window", T=2048, N=40, K=5, local_window_size=(127, 0)),
     Case("vit", B=40, T=197, N=12),
+    Case("too-few-for-whole-heads", B=12, T=300, N=12, H=32),
     Case("documents", T=2048, N=16, K=8, H=128, is_causal=True, segment_ids=documents(25)),
 )
 def test_more_tiles_than_multiprocessors(case, backend):

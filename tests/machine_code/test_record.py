@@ -44,8 +44,7 @@ def test_the_record_has_every_call_and_no_other():
 
 def test_no_recorded_kernel_spills_or_waits_for_each_matmul():
     kernels = [(call, kernel) for call, kernels in record.read().items() for kernel in kernels]
-    budget = lambda call, kernel: test_compile.spill_budget(call.removeprefix("sm_90/hopper/"), kernel.name)
-    assert not [(call, kernel) for call, kernel in kernels if kernel.spill_bytes > budget(call, kernel)]
+    assert not [(call, kernel) for call, kernel in kernels if kernel.spill_bytes > test_compile.SPILL_BUDGET]
     assert not [(call, kernel) for call, kernel in kernels if kernel.synchronous_matmuls]
 
 

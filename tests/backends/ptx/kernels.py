@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_flash.backends.gpu.common import scheduler
 from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.backends.gpu.common.tile import RegisterTile, per_column, zeros
-from pallas_flash.backends.gpu.hopper.backward import relay
+from pallas_flash.backends.gpu.hopper.backward import semaphore
 from pallas_flash.backends.gpu.ptx import assembly, copies, cp_async, direct, mma, sums, wgmma, words
 from pallas_flash.backends.gpu.ptx.barriers import Barriers
 from pallas_flash.backends.gpu.ptx.copies import Tokens
@@ -134,17 +134,18 @@ def copies_by_threads():
         block.sync()
         write([buffer[0].read(), per_column(vector)], outputs[:2])
         cp_async.store(buffer[0], Tokens(outputs[2], 1, 64, 2))
+        cp_async.store_tile(buffer[0].read(), buffer[1], Tokens(outputs[3], 1, 64, 2))
 
     def run(x, flat):
         scratch = (
-            Buffer.declare(1, 64, 64, BF16),
+            Buffer.declare(2, 64, 64, BF16),
             plgpu.SMEM((64,), jnp.int32),
             cp_async.BlockBarrier.declare(1),
         )
-        return run_block(kernel, (x, flat), [TILE, TILE, jnp.full_like(x, UNTOUCHED)], scratch)
+        return run_block(kernel, (x, flat), [TILE, TILE, *[jnp.full_like(x, UNTOUCHED)] * 2], scratch)
 
     tile = last_tokens(x, 26, 64)
-    expected = [tile, np.tile(flat, (64, 1)), with_last_tokens(tile, x)]
+    expected = [tile, np.tile(flat, (64, 1)), *[with_last_tokens(tile, x)] * 2]
     return Case("ampere", run, [x, flat.view(np.int32)], expected)
 
 
@@ -259,19 +260,22 @@ def sums_in_global_memory():
 def a_sum_that_is_handed_on():
     a, b = integers(0, 64, 64), integers(1, 64, 64)
 
-    def kernel(inputs, outputs, _):
-        total, *tiles = outputs
-        sums.store(read(inputs[0]), total)
+    def kernel(inputs, outputs, through):
+        total, staged, *tiles = outputs
+        sums.store(read(inputs[0]), total, None)
         sums.add(read(inputs[1]), total, None)
-        assembly.sync_warp()
-        write([sums.load_if(jnp.bool_(wanted), total) for wanted in (True, False)], tiles)
+        sums.store(read(inputs[1]), staged, through)
+        sums.wait_for_additions(0)
+        loads = [(True, total), (False, total), (True, staged)]
+        write([sums.load_if(jnp.bool_(wanted), source) for wanted, source in loads], tiles)
         assembly.sync_warp()
         sums.discard(total)
 
     def run(*inputs):
-        return run_block(kernel, inputs, [jnp.full((64, 64), UNTOUCHED, jnp.float32), TILE, TILE])[1:]
+        totals = [jnp.full((64, 64), UNTOUCHED + n, jnp.float32) for n in range(2)]
+        return run_block(kernel, inputs, [*totals, TILE, TILE, TILE], plgpu.SMEM((64, 64), jnp.float32))[2:]
 
-    return Case("hopper", run, as_tokens(a, b), [a + b, 0 * a])
+    return Case("hopper", run, as_tokens(a, b), [a + b, 0 * a, b])
 
 
 def places_drawn():
@@ -283,7 +287,7 @@ def places_drawn():
             sums.signal(counts.at[0])
             place, counted = sums.draw(counts)
             sums.wait_for_at_least(counts.at[0], place, counted)
-            relay._put(word.at[0], place + 7)
+            semaphore._put(word.at[0], place + 7)
             seen[1] = assembly.uniform(word[0])
 
         specialize(1, lambda: None, draw)

@@ -22,7 +22,6 @@ _BLACKWELL, _CACHE = "tests.backends.blackwell.test_blackwell", "tests.cache.tes
 # The twins that no tiny kernel here uses, under the GPU test that runs their instructions.
 TESTED_ELSEWHERE = {
     "tests.api.test_conformance.test_deterministic_backward": ["ampere.grid.run"],
-    "tests.backends.test_short.test_shapes": ["short.teams._store_tile"],
     f"{_CACHE}.test_step": [
         "decode.stream.Stream.load",
         "decode.stream.Stream.products",

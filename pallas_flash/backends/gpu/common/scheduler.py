@@ -34,10 +34,11 @@ class Schedule(NamedTuple):
     tail: int = 0  # The last ranks, which all heads take together. Many short tiles end at nearly one time.
     parts: int = 1  # Into how many jobs each tile's walk is split.
     sequences: int = 1  # Over which the heads are counted, if one head of all sequences is to go together.
+    run: int = 1  # How many jobs in a row one ticket stands for.
 
     @property
     def tickets(self) -> int:
-        return self.heads * self.tiles * self.parts
+        return self.heads * self.tiles * self.parts // self.run
 
     @property
     def blocks(self) -> int:
@@ -127,7 +128,11 @@ def _run[T](schedule: Schedule, draw: Callable[[Array], Array], work: Callable[[
 
     def step(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
         number, ticket, state = carry
-        state = work(schedule.job(number, ticket), state)
+        if (run := schedule.run) == 1:
+            state = work(schedule.job(number, ticket), state)
+        else:
+            one = lambda n, state: work(schedule.job(number * run + n, ticket * run + n), state)
+            state = lax.fori_loop(0, run, one, state)
         return number + 1, ticket_for(number + 1), state
 
     zero = jnp.int32(0)

@@ -16,7 +16,7 @@ from pallas_flash.backends.gpu.common.limits import (
 )
 from pallas_flash.backends.gpu.common.passes import split_keys
 from pallas_flash.backends.gpu.common.passes.backward_pass import count_terms
-from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS
+from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS, fits_three
 from pallas_flash.backends.gpu.hopper.backward.steps import scratch as backward_scratch
 from pallas_flash.backends.gpu.hopper.forward import scratch as forward_scratch
 from pallas_flash.backends.gpu.hopper.fp8.forward import scratch as fp8_scratch
@@ -27,13 +27,14 @@ from pallas_flash.backends.gpu.hopper.tables import (
     FP8_FORWARD,
     LOPSIDED_BACKWARD,
     LOPSIDED_SIZES,
+    RELAY_BACKWARD,
     Row,
 )
 from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles, ForwardTiles
 from pallas_flash.backends.gpu.ptx import sums
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import register_budget
-from pallas_flash.backends.gpu.ptx.shared import round_up
+from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
 from pallas_flash.core.config import Options, Target
 from pallas_flash.core.numerics.fp8 import BLOCK
 from pallas_flash.core.pages import PagedProblem
@@ -43,6 +44,8 @@ SHARED_MEMORY = 226 * 1024  # A block may have 227 KB, of which Mosaic GPU takes
 _GAIN_OF_TALL, _GAIN_OF_TALL_AT_64 = 1.06, 1.25  # In speed, over tiles of 128 queries.
 _RELAY_KEYS = 640  # For a query, on average. With more, a relay costs more than the passes that it saves.
 _LISTED_PAIRS = 1 << 26  # Of a head. For more, a relay is not worth a list of blocks that only it needs.
+_OWN_SUMS_BYTES = 18 << 20  # Of dQ, if each block takes whole heads. More would leave the L2 cache.
+_GAIN_OF_WHOLE_HEADS = 1.15  # In speed, at most, over a relay between blocks.
 _FEW_QUERIES = 256  # Of all heads in a group.
 _NARROW_WINDOW = 257  # In keys.
 _OVERLAP_REGISTERS = 12  # What overlapping takes, beside a second tile of weights.
@@ -68,7 +71,8 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     if not options.batch_invariant and problem.rules.quantization is None:
         parts = split_keys.parts_for(problem, forward.block_q, forward.heads, multiprocessors)
         forward = forward._replace(parts=parts)
-    return forward, _backward_tiles(backward, fitting)
+    backward = _backward_tiles(backward, fitting)
+    return forward, backward._replace(whole_heads=_takes_whole_heads(backward, fitting, multiprocessors))
 
 
 def _multiprocessors(target: Target) -> int:
@@ -116,6 +120,15 @@ def _relays(fitting: Fitting) -> bool:
     return is_packed or (band.typical_keys <= _RELAY_KEYS and is_cheap)
 
 
+def _takes_whole_heads(tiles: BackwardTiles, fitting: Fitting, multiprocessors: int) -> bool:
+    """That needs heads enough to keep the multiprocessors about equally busy."""
+    problem = fitting.problem
+    heads, columns = problem.total_heads // problem.group_size, round_up(fitting.sizes[0], PANEL)
+    is_even = round_up(heads, multiprocessors) <= heads * _GAIN_OF_WHOLE_HEADS
+    fits = multiprocessors * problem.group_size * problem.num_queries * columns * 4 <= _OWN_SUMS_BYTES
+    return tiles.relay and not tiles.staged and problem.num_keys > tiles.block_kv and is_even and fits
+
+
 def _is_long_enough(row: Row[Any], fitting: Fitting) -> bool:
     return fitting.problem.rules.band.typical_keys >= row.length
 
@@ -133,6 +146,8 @@ def _forward_choices(
 def _backward_choices(fitting: Fitting, multiprocessors: int) -> Iterator[BackwardTiles]:
     """With few tiles the longest sets the time, and then steps should line up with the diagonal."""
     problem = fitting.problem
+    if _relays(fitting) and problem.num_keys > 128:
+        yield from (row.tiles for row in _matches(RELAY_BACKWARD, fitting))
     if _relays(fitting) or problem.num_queries * problem.group_size <= _FEW_QUERIES:
         yield from (row.tiles for row in _matches(BRIEF_BACKWARD, fitting))
     for row in _matches(BACKWARD, fitting):
@@ -200,23 +215,45 @@ def _forward_tiles(table: ForwardTiles, fitting: Fitting) -> ForwardTiles:
     return tiles._replace(overlap=tiles.overlap and has_room)
 
 
+def _even_block_q(table: BackwardTiles, problem: Problem) -> int:
+    """Where a job has few steps, the padding of its last one counts."""
+    length, rules = problem.num_queries, problem.rules
+    if table.staged or table.key_stages == 1:
+        return table.block_q
+    if not table.third_warpgroup or length <= table.block_q:
+        return max(even_block(length, table.block_q), 32)
+    if rules.band.has_edge or rules.masks:  # Steps then line up with the tiles of keys.
+        return TILE_ROWS
+    return min(range(table.block_q, TILE_ROWS - 1, -16), key=lambda block: round_up(length, block))
+
+
+def _within_registers(tiles: BackwardTiles, sizes: tuple[int, int]) -> BackwardTiles:
+    """A user's own sizes may leave none for resident keys, or for a third warpgroup."""
+    two = BackwardTiles(tiles.block_q, tiles.block_kv)
+    two = two._replace(key_stages=2, staged=False, relay=True) if tiles.relay else two
+    options = [] if tiles.shares_keys else [tiles, tiles._replace(resident=False)]
+    return next((x for x in options if fits_three(*sizes, x)), two)
+
+
 def _backward_tiles(table: BackwardTiles, fitting: Fitting) -> BackwardTiles:
     problem, sizes = fitting.problem, fitting.sizes
     # Warpgroups can share keys only if each gets a panel of dK and of dV.
     block_kv = fitting.field("backward_block_kv", table.block_kv, (64, 128) if min(sizes) > 64 else (128,))
     step = 16 if block_kv == 128 else 32  # Where they divide the queries, each needs a multiple of 16.
-    usual = max(even_block(problem.num_queries, table.block_q), 32) if table.key_stages > 1 else table.block_q
-    block_q = fitting.field("backward_block_q", usual // step * step, range(32, 129, step))
+    usual = _even_block_q(table, problem) // step * step
+    block_q = fitting.field("backward_block_q", usual, range(32, 129, step))
     tiles = table._replace(block_q=block_q, block_kv=block_kv, relay=block_kv == 128 and _relays(fitting))
-    if tiles.relay:
-        tiles = tiles._replace(staged=False)
-    if problem.rules.masks and max(sizes) > 64:  # Long documents lose more by two slots than short ones gain.
-        tiles = tiles._replace(key_stages=1, exchange_stages=2)
+    if (
+        problem.rules.masks and max(sizes) > 64
+    ):  # Long documents lose more by brief tiles than short ones gain.
+        tiles = tiles._replace(key_stages=1, exchange_stages=2, staged=not tiles.shares_keys)
+    if tiles.third_warpgroup:
+        tiles = _within_registers(tiles, sizes)
     stages_operand = staging.find(problem) is not None
     if tiles.shares_keys or stages_operand:
-        tiles = tiles._replace(exchange_stages=2, stages_operand=stages_operand)
+        tiles = tiles._replace(exchange_stages=tiles.stages, stages_operand=stages_operand)
     smaller = tiles._replace(key_stages=1)
-    options = [tiles, smaller, smaller._replace(staged=False, relay=False)]
+    options = [tiles, smaller, smaller._replace(staged=False), smaller._replace(staged=False, relay=False)]
     scratch = functools.partial(backward_scratch, num_terms=count_terms(problem), waits=True)
     described, available = describe_backward(tiles), register_budget(WARPGROUPS)[0]
     tiles = fitting.first_to_fit(options, scratch, described)

@@ -47,16 +47,24 @@ FP8_FORWARD = [
     Row(128, ForwardTiles(128, BLOCK, stages=3, overlap=False)),
     Row(256, ForwardTiles(128, BLOCK, query_stages=1, overlap=False)),
 ]
+_APART = BackwardTiles(
+    64, 128, 4, key_stages=2, staged=False, third_warpgroup=True, resident=True, turns=True
+)
 BACKWARD = [
-    Row(64, BackwardTiles(128, 128), PLAIN, length=2048),
-    Row(64, BackwardTiles(128, 128, key_stages=2, staged=False), PLAIN),
-    Row(64, BackwardTiles(128, 128), biased=True),
-    Row(64, BackwardTiles(96, 128, key_stages=2)),
+    Row(64, _APART._replace(block_q=96, stages=3, staged=True, resident=False), PLAIN, length=512),
+    Row(64, _APART),
     Row(128, BackwardTiles(80, 128), PLAIN, length=2560),
     Row(128, BackwardTiles(64, 128)),
     Row(256, BackwardTiles(64, 64, staged=False)),
 ]
-# For a relay, and for few queries. A job then has few steps, so the next one's keys must arrive meanwhile.
+# For a relay between several tiles of keys. A third warpgroup keeps its waits from holding the others up.
+RELAY_BACKWARD = [
+    Row(32, _APART._replace(block_q=96, stages=3)),
+    Row(64, _APART._replace(block_q=80, turns=False), PLAIN),
+    Row(64, _APART),
+    Row(96, _APART._replace(stages=2, exchange_stages=1, resident=False), PLAIN),
+]
+# For other relays, and for few queries. A job has few steps, so the next one's keys must arrive meanwhile.
 BRIEF_BACKWARD = [
     Row(64, BackwardTiles(128, 128, key_stages=2, staged=False), PLAIN),
     Row(64, BackwardTiles(128, 128, key_stages=2, staged=False), biased=True),

@@ -32,7 +32,13 @@ class BackwardTiles(NamedTuple):
     key_stages: int = 1  # With two, a tile's keys arrive while the tile before is being computed.
     staged: bool = True  # Whether dQ is added by way of shared memory, which does not hold up the warpgroup.
     exchange_stages: int = 2  # Of dS. One takes a barrier more.
+    third_warpgroup: bool = False  # Whether dQ has a warpgroup of its own.
+    resident: bool = (
+        False  # Whether keys and values stay in registers, which spares shared memory's bandwidth.
+    )
+    turns: bool = False  # Whether the warpgroups that own keys take turns at the exponentials.
     relay: bool = False  # Whether the kernel begins and rounds dQ itself.
+    whole_heads: bool = False  # Whether one block takes all of a head's tiles, and so a relay waits for none.
     stages_operand: bool = False  # Whether a bias arrives with the queries, in the place of its dS.
 
     @property

@@ -12,8 +12,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_flash.backends.gpu.ptx import private
-from pallas_flash.backends.gpu.ptx.assembly import Ref, nothing, ptx, thread_index, with_twin
+from pallas_flash.backends.gpu.ptx import mma, private
+from pallas_flash.backends.gpu.ptx.assembly import Ref, nothing, ptx, sync_warp, thread_index, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import warpgroup_index
@@ -118,6 +118,21 @@ def store(source: Matrix, target: Tokens, warps: int = WARPS) -> None:
         @inside st.global.v4.b32 [at], {{x0, x1, x2, x3}};"""
     # The empty instruction keeps the compiler from holding on to a load's addresses through a whole kernel.
     _for_each_piece(instruction, target, target.ref.shape[1], source, ptx("", _thread_among(warps)), warps)
+
+
+def _store_tile_twin(tile: Array, through: Matrix, target: Tokens) -> None:
+    through.write(tile)
+    store(through, target)
+
+
+@with_twin(_store_tile_twin)
+def store_tile(tile: Array, through: Matrix, target: Tokens) -> None:
+    """Stores a tile by way of shared memory. Each warp sends its own rows, and waits for none."""
+    first = 16 * mma.warp_in(through)
+    sync_warp()  # All lanes have read what these rows held.
+    mma.write(tile, through)
+    sync_warp()  # All lanes have written.
+    store(through.rows(first, 16), target._replace(start=target.start + first), warps=1)
 
 
 def _for_each_piece(

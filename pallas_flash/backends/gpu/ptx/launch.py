@@ -3,7 +3,7 @@
 import itertools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ _ALIGNMENT = 1024  # Of every allocation in shared memory.
 _GLOBAL_ALIGNMENT, _LARGE_VIEW = 256, 4 << 20  # In bytes.
 _WORD_ALIGNMENT = 4  # Of the vectors that share one allocation: 16 bytes, as copies need.
 _REGISTER_FILE = 512  # Registers for one thread of each warpgroup, together.
+_LONE_REGISTERS = 56  # The most that a loader has use for.
 
 _PARAMETERS = plgpu.CompilerParams(
     approx_math=True,
@@ -121,9 +122,13 @@ def warpgroup_index() -> Array:
 
 def register_budget(warpgroups: int) -> tuple[int, int]:
     """The registers of a thread in each of `warpgroups` that compute, and in the one that loads."""
-    at_launch = min(_REGISTER_FILE // (warpgroups + 1) // 8 * 8, 248) * (warpgroups + 1)
+    at_launch = _registers_at_launch(warpgroups) * (warpgroups + 1)
     compute = min((at_launch - 24) // warpgroups // 8 * 8, 248)
-    return compute, min(at_launch - warpgroups * compute, 56)
+    return compute, min(at_launch - warpgroups * compute, _LONE_REGISTERS)
+
+
+def _registers_at_launch(warpgroups: int) -> int:
+    return min(_REGISTER_FILE // (warpgroups + 1) // 8 * 8, 248)
 
 
 def warpgroups_for(computing: int, lone_warps: int = 1) -> int:
@@ -133,21 +138,37 @@ def warpgroups_for(computing: int, lone_warps: int = 1) -> int:
 
 def specialize(warpgroups: int, compute: Callable[[], None], *lone_warps: Callable[[], None]) -> None:
     """Runs `compute` on the first `warpgroups`, and each other role on one warp with few registers."""
-    compute_registers, load_registers = register_budget(warpgroups)
+    specialize_unevenly([(warpgroups, register_budget(warpgroups)[0], compute)], *lone_warps)
+
+
+def specialize_unevenly(
+    roles: Sequence[tuple[int, int, Callable[[], None]]], *lone_warps: Callable[[], None]
+) -> None:
+    """For each role of whole warpgroups: how many have it, the registers of a thread, and what they run."""
+    warpgroups = sum(count for count, _, _ in roles)
+    at_launch = _registers_at_launch(warpgroups)
+    left = at_launch * (warpgroups + 1) - sum(count * registers for count, registers, _ in roles)
+
+    def take(registers: int) -> None:
+        if warpgroups > 1:
+            plgpu.set_max_registers(registers, action="increase" if registers > at_launch else "decrease")
 
     @pl.when(warpgroup_index() >= warpgroups)
     def _() -> None:
-        if warpgroups > 1:
-            plgpu.set_max_registers(load_registers, action="decrease")
+        take(min(left, _LONE_REGISTERS))
         own = warpgroup_index() - warpgroups if private.is_interpreting() else warp_index()
         for index, role in enumerate(lone_warps):
             pl.when(own == index)(role)
 
-    @pl.when(warpgroup_index() < warpgroups)
-    def _() -> None:
-        if warpgroups > 1:
-            plgpu.set_max_registers(compute_registers, action="increase")
-        compute()
+    first = 0
+    for count, registers, run in roles:
+
+        @pl.when((first == 0 or warpgroup_index() >= first) & (warpgroup_index() < first + count))
+        def _(registers: int = registers, run: Callable[[], None] = run) -> None:
+            take(registers)
+            run()
+
+        first += count
 
 
 def shared_bytes(scratch: Any) -> int:

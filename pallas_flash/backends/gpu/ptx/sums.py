@@ -24,18 +24,33 @@ def _add_twin(tile: Array, total: Ref, through: Ref | None) -> None:
 @with_twin(_add_twin)
 def add(tile: Array, total: Ref, through: Ref | None) -> None:
     """Starts `total += tile`: by an asynchronous copy `through` shared memory, or else from registers."""
+    bulk = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
+    _send(tile, total, through, "red.relaxed.gpu.global.add.v4.f32", bulk)
+
+
+def _store_twin(tile: Array, total: Ref, through: Ref | None) -> None:
+    total[...] = tile
+
+
+@with_twin(_store_twin)
+def store(tile: Array, total: Ref, through: Ref | None) -> None:
+    """Like `add`, but begins a sum, whatever its memory held."""
+    _send(tile, total, through, "st.global.cg.v4.f32", "cp.async.bulk.global.shared::cta.bulk_group")
+
+
+def _send(tile: Array, total: Ref, through: Ref | None, from_registers: str, bulk: str) -> None:
     warp_bytes = tile.size
     warp, lane = warp_index() * warp_bytes, lane_index() * 16
     if through is None:
-        adds = _per_group(tile, "red.relaxed.gpu.global.add.v4.f32 [at + {offset}], {{$tile[{registers}]}};")
-        ptx(f"{_LOCATE} {adds}", tile=tile, total=total, offset=warp + lane)
+        each = _per_group(tile, from_registers + " [at + {offset}], {{$tile[{registers}]}};")
+        ptx(f"{_LOCATE} {each}", tile=tile, total=total, offset=warp + lane)
         return
     copies.wait_for_stores()  # The previous tile must have left `through`.
     source = assembly.shared_address(through) + warp
     stores = _per_group(tile, "st.shared.v4.f32 [$at + {offset}], {{$tile[{registers}]}};")
     ptx(stores, tile=tile, at=source + lane)
     text = f"""{_LOCATE} fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;
-        {ONE_LANE} cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [at], [$source], {warp_bytes};
+        {ONE_LANE} {bulk} [at], [$source], {warp_bytes};
         cp.async.bulk.commit_group;"""
     ptx(text, total=total, offset=warp, source=source)
 
@@ -46,17 +61,6 @@ def load(total: Ref) -> Array:
     loads = _per_group(tile, "ld.global.nc.v4.f32 {{$out[{registers}]}}, [at + {offset}];")
     offset = warp_index() * tile.size + lane_index() * 16
     return ptx(f"{_LOCATE} {loads}", tile, total=total, offset=offset)
-
-
-def _store_twin(tile: Array, total: Ref) -> None:
-    total[...] = tile
-
-
-@with_twin(_store_twin)
-def store(tile: Array, total: Ref) -> None:
-    """Begins a sum, whatever its memory held."""
-    stores = _per_group(tile, "st.global.cg.v4.f32 [at + {offset}], {{$tile[{registers}]}};")
-    ptx(f"{_LOCATE} {stores}", tile=tile, total=total, offset=warp_index() * tile.size + lane_index() * 16)
 
 
 def _load_if_twin(wanted: Array, total: Ref) -> Array:

@@ -18,14 +18,12 @@ from jax.experimental import pallas as pl
 from pallas_flash.backends.gpu.ampere.configs import table_for
 from pallas_flash.backends.gpu.common import operands, staging
 from pallas_flash.backends.gpu.common.tile import RegisterTile
-from pallas_flash.backends.gpu.ptx import cp_async, direct, mma, private
+from pallas_flash.backends.gpu.ptx import cp_async, direct, private
 from pallas_flash.backends.gpu.ptx.assembly import (
     TILE_ROWS,
     Ref,
     spread_scalar,
-    sync_warp,
     warp_index,
-    with_twin,
 )
 from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
@@ -156,7 +154,9 @@ class TeamKernel[Scratch]:
         """No other warp may still read the calling warp's rows of `through`."""
         if ref.dtype == jnp.float32:
             return direct.store_tokens(tile, Tokens(ref, job.batch, -self.first_row, self.head))
-        _store_tile(tile, self.matrix(through, job.stage, ref.shape[3]), Tokens(ref, job.batch, 0, self.head))
+        cp_async.store_tile(
+            tile, self.matrix(through, job.stage, ref.shape[3]), Tokens(ref, job.batch, 0, self.head)
+        )
 
     @property
     def team_in_block(self) -> Index:
@@ -183,18 +183,3 @@ class TeamKernel[Scratch]:
 def constants_of(problem: Problem) -> tuple[int, ...]:
     """There are registers for one."""
     return tuple(n for n, x in staging.per_score(problem).items() if staging.is_shared(x))[:1]
-
-
-def _store_tile_twin(tile: Array, through: Matrix, target: Tokens) -> None:
-    through.write(tile)
-    cp_async.store(through, target)
-
-
-@with_twin(_store_tile_twin)
-def _store_tile(tile: Array, through: Matrix, target: Tokens) -> None:
-    """Each warp sends its own rows, and waits for no other."""
-    first = _WARP_ROWS * mma.warp_in(through)
-    sync_warp()  # All lanes have read what these rows held.
-    mma.write(tile, through)
-    sync_warp()  # All lanes have written.
-    cp_async.store(through.rows(first, _WARP_ROWS), target._replace(start=first), warps=1)

@@ -121,9 +121,12 @@ def run(
         heads = schedule.heads // len(x) * schedule.parts
         return jax.ShapeDtypeStruct((*x.shape[:2], heads, x.shape[3]), dtype)
 
-    waits = is_shared and (deterministic or rounds)
+    waits = is_shared and (deterministic or rounds) and schedule.run == 1
     counts = jnp.zeros((*workspace.shape[:2], warpgroups * WARPS), jnp.int32) if waits else None
-    places, visitors = places if waits and deterministic else None, visitors if waits and rounds else None
+    places, visitors = (
+        places if is_shared and deterministic else None,
+        visitors if is_shared and rounds else None,
+    )
     d_query = jax.ShapeDtypeStruct(query.shape, dtype) if rounds else None
     workspace, d_query, d_key, d_value, _, _ = start(
         Inputs(query, key, value, d_output, terms, rules, descales, lists, places, visitors, staged),

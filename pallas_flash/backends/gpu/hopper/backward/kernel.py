@@ -1,36 +1,43 @@
-"""The one-pass backward kernel: its launch, and the warps that feed its two warpgroups."""
+"""The one-pass backward kernel: its launch, and the warps that feed its warpgroups."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common.passes import backward_pass, query_gradient
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given, Head, KeyBlock
-from pallas_flash.backends.gpu.common.scheduler import Job
+from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
 from pallas_flash.backends.gpu.common.staging import Staged
 from pallas_flash.backends.gpu.hopper.backward import order
-from pallas_flash.backends.gpu.hopper.backward.order import Semaphore
-from pallas_flash.backends.gpu.hopper.backward.relay import Relay
+from pallas_flash.backends.gpu.hopper.backward.d_query import DQueryWarpgroup
+from pallas_flash.backends.gpu.hopper.backward.semaphore import Semaphore
 from pallas_flash.backends.gpu.hopper.backward.steps import (
     WARPGROUPS,
     Steps,
     d_query_pieces,
+    registers_of_three,
     scratch,
 )
-from pallas_flash.backends.gpu.hopper.backward.warpgroup import Warpgroup
+from pallas_flash.backends.gpu.hopper.backward.warpgroup import Apart, Together
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES, BackwardTiles
 from pallas_flash.backends.gpu.ptx import copies, sums
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.barriers import Pipeline, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
-from pallas_flash.backends.gpu.ptx.launch import specialize, warpgroup_index, warpgroups_for
+from pallas_flash.backends.gpu.ptx.launch import (
+    specialize,
+    specialize_unevenly,
+    warpgroup_index,
+    warpgroups_for,
+)
 from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix
 from pallas_flash.core.config import Target
+from pallas_flash.core.problem import Problem
 
 
 def backward(
@@ -38,24 +45,36 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     problem = given.problem
     is_alone = tiles.relay and problem.num_keys <= tiles.block_kv
-    waits, in_order = (deterministic or tiles.relay) and not is_alone, deterministic and not is_alone
-    if in_order:
-        schedule = order.schedule_for(problem, tiles.block_kv, target)
-    else:
-        schedule = backward_pass.schedule_for(problem, tiles.block_kv, target, CACHE_BYTES, in_order)
-        schedule = order.spaced(problem, schedule) if waits else schedule
+    in_order = (deterministic or tiles.whole_heads) and not is_alone
+    waits = (deterministic or tiles.relay) and not is_alone and not tiles.whole_heads
+    schedule = _schedule_for(problem, tiles, target, waits, in_order)
     shared = scratch(tiles, *problem.head_sizes, problem.key.dtype, backward_pass.count_terms(problem), waits)
-    grid = {"name": "flash_backward", "warpgroups": warpgroups_for(WARPGROUPS, 1 + Semaphore.WARPS * waits)}
+    warpgroups = warpgroups_for(WARPGROUPS + tiles.third_warpgroup, 1 + Semaphore.WARPS * waits)
+    grid = {"name": "flash_backward", "warpgroups": warpgroups}
     start = _Kernel.launcher(shared, problem, tiles, schedule, in_order, **grid)
     staged = Staged.of(problem) if tiles.stages_operand else None
     run = functools.partial(backward_pass.run, start, given, tiles, schedule, staged=staged)
-    pieces = d_query_pieces(problem.key.shape[-1], tiles.block_q)
+    pieces = d_query_pieces(problem.key.shape[-1], tiles)
     workspace = query_gradient.Workspace(given, tiles.block_q, pieces, sums.load, _write, _send)
     if tiles.relay:
-        return run(None if is_alone else workspace.shape(), 1, in_order, rounds=True)
+        rows, *rest = workspace.shape().shape
+        rows = rows // schedule.heads * schedule.blocks if tiles.whole_heads else rows
+        total = None if is_alone else jax.ShapeDtypeStruct((rows, *rest), jnp.float32)
+        return run(total, 1, in_order, rounds=True)
     workspace = workspace._replace(sums=order.count_sums(problem, schedule) if in_order else 1)
     total, d_key, d_value = run(workspace.zeros(), 1, in_order)
     return workspace.finish(total), d_key, d_value
+
+
+def _schedule_for(
+    problem: Problem, tiles: BackwardTiles, target: Target, waits: bool, in_order: bool
+) -> Schedule:
+    if waits and in_order:
+        return order.schedule_for(problem, tiles.block_kv, target)
+    schedule = backward_pass.schedule_for(problem, tiles.block_kv, target, CACHE_BYTES, False)
+    if tiles.whole_heads:
+        return schedule._replace(section=1, parts=1, run=schedule.tiles)
+    return order.spaced(problem, schedule) if waits else schedule
 
 
 def _write(tile: Array, target: Matrix) -> None:
@@ -79,13 +98,28 @@ class _Kernel(Steps):
 
         def compute() -> None:
             # A copy of the code for each warpgroup makes its addresses constants, which need no registers.
+            kind = Apart if self.tiles.third_warpgroup else Together
             for index in range(WARPGROUPS):
-                pl.when(warpgroup_index() == index)(Warpgroup(self, index).run)
+                pl.when(warpgroup_index() == index)(kind(self, index).run)
 
-        specialize(WARPGROUPS, compute, load, *self.semaphore_warps())
+        if not self.tiles.third_warpgroup:
+            return specialize(WARPGROUPS, compute, load, *self.semaphore_warps())
+        for_keys, for_d_query = registers_of_three(self.head_size, self.tiles)
+        roles = [(WARPGROUPS, for_keys, compute), (1, for_d_query, DQueryWarpgroup(self).run)]
+        specialize_unevenly(roles, load, *self.semaphore_warps())
 
     def semaphore_warps(self) -> list[Callable[[], None]]:
         """The roles that wait for earlier tiles before each step, and report to later ones after it."""
+        if (semaphore := self.shared.semaphore) is None:
+            return []
+
+        def open_step(tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
+            place = divide(self.place(tile, head, block), self.num_sums)[0] if self.in_order else None
+            counts = self.outputs.counts.at[self.sum_of(tile, head), block]
+            semaphore.open(item, counts, place, self.visitors(head, block))
+
+        def close_step(tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
+            semaphore.close(item, self.outputs.counts.at[self.sum_of(tile, head), block])
 
         def role(act: Callable[[KeyBlock, Head, Array, Array], None]) -> None:
             def keep(job: Job, done: Array) -> Array:
@@ -95,20 +129,7 @@ class _Kernel(Steps):
 
             self.shared.queue.follow(self.schedule, keep, jnp.int32(0))
 
-        if self.outputs.counts is None:
-            return []
-        return [functools.partial(role, act) for act in (self.open_step, self.close_step)]
-
-    def open_step(self, tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
-        counts, semaphore = self.outputs.counts.at[self.sum_of(tile, head), block], self.shared.semaphore
-        place: Any = self.place(tile, head, block) if self.in_order else None
-        if isinstance(semaphore, Relay):
-            semaphore.open(item, counts, place, self.visitors(head, block))
-        else:
-            semaphore.open(item, counts.at[0], divide(place, self.num_sums)[0])
-
-    def close_step(self, tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
-        self.shared.semaphore.close(item, self.outputs.counts.at[self.sum_of(tile, head), block, 0])
+        return [functools.partial(role, act) for act in (open_step, close_step)]
 
     def load(self, job: Job, done: Array) -> Array:
         inputs, shared, tile = self.inputs, self.shared, self.key_block(job)

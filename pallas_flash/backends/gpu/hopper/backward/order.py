@@ -4,21 +4,17 @@ In a deterministic one, a head's tiles of keys add to each block of dQ in the or
 follow each other through the queries, and a tile that comes too close to the one before has to wait.
 """
 
-from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common.passes import backward_pass
 from pallas_flash.backends.gpu.common.scheduler import Schedule, even_sections
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES
-from pallas_flash.backends.gpu.ptx import sums
-from pallas_flash.backends.gpu.ptx.assembly import Ref
-from pallas_flash.backends.gpu.ptx.barriers import Barriers, Pipeline
 from pallas_flash.core.config import Target
-from pallas_flash.core.operands import pytree
 from pallas_flash.core.problem import Problem
 
 # How far a tile should run ahead of the next, in queries times head size. More would overflow the L2 cache.
 _LEAD = 128 * 128
+_TILES_TOGETHER = 8  # Of one head, in packed documents. Fewer would read its queries too often.
 _MANY_WAVES = 12  # With so many, it costs little if the longest tiles come last.
 _SHORT = 4096  # Queries. Mirroring has been measured to gain up to this length.
 _HANDOVER = 80  # Passing a semaphore on takes as long as a tile takes for this many queries.
@@ -49,6 +45,9 @@ def spaced(problem: Problem, schedule: Schedule) -> Schedule:
     """The more heads are worked on together, the further apart the tiles of each one start."""
     work = _queries_of_a_job(problem, schedule) * problem.query.shape[-1]
     section = max(pl.cdiv(_LEAD * schedule.multiprocessors, work), schedule.section)
+    if any(mask.is_local for mask in problem.rules.masks):
+        # In a small last section, the first tiles of a long document would start late and end last.
+        section = max(section, schedule.multiprocessors // _TILES_TOGETHER)
     return schedule._replace(section=even_sections(schedule.heads, section))
 
 
@@ -70,38 +69,3 @@ def count_sums(problem: Problem, schedule: Schedule) -> int:
 def _queries_of_a_job(problem: Problem, schedule: Schedule) -> int:
     heads = problem.total_heads // schedule.heads
     return heads * max(problem.rules.band.typical_keys * problem.num_queries // problem.num_keys, 1)
-
-
-@pytree
-class Semaphore:
-    """Holds a step's additions to dQ back until all earlier tiles have made theirs.
-
-    Reading the count in global memory and raising it each take most of a step, so each has a warp of its own.
-    """
-
-    pipeline: Pipeline  # Ready when a step may add, and free once the count is being raised.
-    landed: Barriers  # All of a step's additions are in global memory.
-
-    WARPS = 2
-
-    @classmethod
-    def declare(cls, warpgroups: int) -> "Semaphore":
-        pipeline = Pipeline.declare(2, readers=0, lone_warps=1)
-        return cls(pipeline, Barriers.declare(2, from_warpgroups=warpgroups))
-
-    def open(self, item: Array, count: Ref, place: Array) -> None:
-        self.pipeline.acquire(item)
-        sums.wait_for_count(count, place)
-        self.pipeline.ready.arrive(item)
-
-    def enter(self, item: Array) -> None:
-        self.pipeline.wait(item)
-
-    def leave(self, item: Array, later_stores: int = 0) -> None:
-        sums.wait_for_additions(later_stores)
-        self.landed.arrive(item)
-
-    def close(self, item: Array, count: Ref) -> None:
-        self.landed.wait(item)
-        self.pipeline.release(item)
-        sums.signal(count)
