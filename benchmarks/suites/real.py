@@ -68,7 +68,7 @@ _SWEEP_TOKENS, _SWEEP_HEADS = 32768, 8
 SWEEP = [
     _case(f"sweep-h{size}-{length}", _SWEEP_TOKENS // length, length, _SWEEP_HEADS, size)
     for size in (32, 64, 72, 128)
-    for length in (1, 2, 3, 8, 17, 32, 49, 64, 77, 128, 129, 256, 385, 512, 1023, 2048)
+    for length in (1, 2, 8, 17, 49, 77, 128, 129, 256, 512, 1023, 2048)
 ]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import pallas_flash
 from pallas_flash.backends.gpu.hopper import configs as hopper_configs
+from pallas_flash.backends.gpu.hopper.backward import configs as backward_configs
 from pallas_flash.backends.gpu.hopper.backward import order
 from tests.support import harness
 from tests.support.backends import (
@@ -254,7 +255,7 @@ def test_deterministic_backward(case, backend):
 def test_deterministic_backward_in_several_sums(case, backend, monkeypatch):
     if backend.name != "hopper":
         pytest.skip("has one sum for dQ")
-    monkeypatch.setattr(hopper_configs, "_relays", lambda fitting: False)
+    monkeypatch.setattr(backward_configs, "_relays", lambda fitting: False)
     monkeypatch.setattr(order, "count_sums", lambda problem, schedule: 3)
     harness.check(case, backend)
 

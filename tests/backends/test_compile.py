@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import pallas_flash
-from pallas_flash.backends.gpu.hopper import configs
+from pallas_flash.backends.gpu.hopper import configs, tables
+from pallas_flash.backends.gpu.hopper.backward import configs as backward_configs
 from tests.support.absent_gpu import absent_h100s, compile_for_h100, lower_for
 
 pytestmark = [
@@ -93,16 +94,28 @@ def test_table_row(name):
 
 def test_those_cases_reach_every_row(monkeypatch):
     reached = set()
-    for name in ("_forward_tiles", "_backward_tiles"):
-        original = getattr(configs, name)
-        monkeypatch.setattr(configs, name, lambda row, *rest, f=original: reached.add(row) or f(row, *rest))
+    for module, name in ((configs, "_forward_tiles"), (backward_configs, "_fitted")):
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda row, *rest, f=original: reached.add(row) or f(row, *rest))
     for arrays, options in EVERY_ROW.values():
         with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(absent_h100s(), ("gpu",)).abstract_mesh):
             static = {name: x for name, x in options.items() if name != "trained"}
             pallas_flash.explain(*arrays[:3], implementation="hopper", **static, **options.get("trained", {}))
-    short_rows = [*configs.RELAY_BACKWARD, *configs.BRIEF_BACKWARD]
-    rows = {row.tiles for row in [*configs.FORWARD, *configs.BACKWARD, *short_rows]}
-    assert reached == rows | {configs.LOPSIDED_BACKWARD}
+    short_rows = [*tables.RELAY_BACKWARD, *tables.BRIEF_BACKWARD]
+    rows = {row.tiles for row in [*tables.FORWARD, *tables.BACKWARD, *short_rows]}
+    assert reached == rows | {tables.LOPSIDED_BACKWARD}
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("head_size", [32, 64])
+@pytest.mark.parametrize("length", [384, 4096])
+def test_steps_too_large_for_three_warpgroups_go_to_two(length, head_size, biased):
+    bias = {"bias": array(1, 16, length, length)} if biased else {}
+    with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(absent_h100s(), ("gpu",)).abstract_mesh):
+        for block_q in range(32, 129, 16):
+            options = {"implementation": "hopper", "config": pallas_flash.Config(backward_block_q=block_q)}
+            explained = pallas_flash.explain(*inputs(length, head_size)[:3], **options, **bias)
+            assert explained.config.backward_block_q == block_q
 
 
 LENGTH = 4096

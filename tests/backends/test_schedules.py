@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from pallas_flash.backends.gpu.common.passes import backward_pass, operand_pass, split_keys
-from pallas_flash.backends.gpu.hopper import configs as hopper_configs
+from pallas_flash.backends.gpu.hopper.backward import configs as backward_configs
+from pallas_flash.backends.gpu.hopper.backward import order
 from tests.support import harness
 from tests.support.backends import hardware_only, kernels_only, quick
 from tests.support.inputs import Case, blocky_mask, documents, int32, normal, over, random_key
@@ -36,6 +37,7 @@ def test_one_tile_of_keys(case, backend):
 @over(
     Case("three-tiles", T=130, S=300, N=1, H=32),
     Case("72", B=2, T=256, H=72),
+    Case("narrow-values", T=140, N=1, H=96, Hv=32),
     Case("window", T=600, N=4, K=1, is_causal=True, local_window_size=(127, 0)),
     Case("documents", B=2, T=500, N=2, K=1, H=128, is_causal=True, segment_ids=documents(6)),
     Case(
@@ -57,6 +59,21 @@ def test_few_tiles_of_keys(case, backend):
 @quick(hopper=["groups"])
 @kernels_only
 @over(
+    Case("groups", B=3, T=130, N=2, K=1, H=32),
+    Case("deterministic", B=3, T=260, N=1, H=128, is_causal=True, deterministic_backward=True),
+)
+def test_heads_that_take_turns_in_the_workspace(case, backend, monkeypatch):
+    """With room for one head, each has to wait for the one before."""
+    if backend.name != "hopper":
+        pytest.skip("has no relay")
+    monkeypatch.setattr(order, "spaced", lambda problem, schedule: schedule._replace(section=1))
+    monkeypatch.setattr(order, "heads_under_way", lambda schedule: 1)
+    harness.check(case, backend)
+
+
+@quick(hopper=["groups"])
+@kernels_only
+@over(
     Case("groups", T=150, N=2, K=1, is_causal=True),
     Case("128", T=130, S=300, N=2, H=128),
     Case("lengths", B=2, T=200, S=260, N=1, H=72, key_value_seq_lengths=int32(260, 0)),
@@ -66,7 +83,7 @@ def test_blocks_that_take_whole_heads(case, backend, monkeypatch):
     """As many short sequences run."""
     if backend.name != "hopper":
         pytest.skip("has no relay")
-    monkeypatch.setattr(hopper_configs, "_GAIN_OF_WHOLE_HEADS", np.inf)
+    monkeypatch.setattr(backward_configs, "_GAIN_OF_WHOLE_HEADS", np.inf)
     harness.check(case, backend)
 
 
@@ -83,7 +100,7 @@ def test_without_a_relay(case, backend, monkeypatch):
     """As long rows run."""
     if backend.name != "hopper":
         pytest.skip("has no relay")
-    monkeypatch.setattr(hopper_configs, "_relays", lambda fitting: False)
+    monkeypatch.setattr(backward_configs, "_relays", lambda fitting: False)
     harness.check(case, backend)
 
 
@@ -116,7 +133,7 @@ def test_narrow_windows(case, backend):
 @over(
     Case("window", T=2048, N=40, K=5, local_window_size=(127, 0)),
     Case("vit", B=40, T=197, N=12),
-    Case("too-few-for-whole-heads", B=12, T=300, N=12, H=32),
+    Case("too-long-for-whole-heads", B=20, T=600, N=12, H=32),
     Case("documents", T=2048, N=16, K=8, H=128, is_causal=True, segment_ids=documents(25)),
 )
 def test_more_tiles_than_multiprocessors(case, backend):

@@ -1,14 +1,19 @@
-"""The tables of tile sizes for Hopper.
+"""The tables of tile sizes for Hopper, and which of their rows a call meets.
 
-The plain rows for long sequences are the winners of `python -m pallas_flash tune` on an H100.
+The plain rows for long sequences were timed against their neighbours on an H100 or an H200.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from pallas_flash.backends.gpu.common import staging
+from pallas_flash.backends.gpu.common.limits import Fitting
 from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles, ForwardTiles
 from pallas_flash.core.numerics.fp8 import BLOCK
-from pallas_flash.core.problem import Kind
+from pallas_flash.core.pages import PagedProblem
+from pallas_flash.core.problem import Kind, Problem
+
+_NARROW_WINDOW = 257  # In keys.
 
 
 class Row[Tiles](NamedTuple):
@@ -20,6 +25,9 @@ class Row[Tiles](NamedTuple):
     length: int = 0  # A query sees at least this many keys, on average.
     banded: bool = False  # Only for calls that are causal or have a wide window.
     biased: bool = False  # Only for calls with one feature, whose operand arrives in shared memory.
+
+    def is_long_enough(self, problem: Problem) -> bool:
+        return problem.rules.band.typical_keys >= self.length
 
 
 PLAIN, LIGHT = [Kind.PLAIN], [Kind.PLAIN, Kind.ARITHMETIC]
@@ -52,6 +60,8 @@ _APART = BackwardTiles(
 )
 BACKWARD = [
     Row(64, _APART._replace(block_q=96, stages=3, staged=True, resident=False), PLAIN, length=512),
+    Row(64, _APART, banded=True),
+    Row(64, BackwardTiles(128, 128, key_stages=2, staged=False), PLAIN),
     Row(64, _APART),
     Row(128, BackwardTiles(80, 128), PLAIN, length=2560),
     Row(128, BackwardTiles(64, 128)),
@@ -73,3 +83,22 @@ BRIEF_BACKWARD = [
 ]
 # Wherever dK and dV of 128 keys fit the registers, that halves the additions to dQ, which limit large heads.
 LOPSIDED_BACKWARD, LOPSIDED_SIZES = BackwardTiles(32, 128), 192 + 128
+
+
+def matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Row[Tiles]]:
+    rules, size = fitting.problem.rules, max(fitting.sizes)
+    has_one_feature = len(rules.features) == 1 and not rules.masks and rules.dropout is None
+    is_biased = has_one_feature and staging.find(fitting.problem) is not None
+    is_banded = rules.band.has_edge and not follows_window(fitting.problem)
+    for row in table:
+        is_met = (is_banded or not row.banded) and (is_biased or not row.biased)
+        if size <= row.head_size and rules.kind in row.kinds and is_met:
+            yield row
+
+
+def follows_window(problem: Problem) -> bool:
+    """Lists of blocks, pages and FP8's scales all need blocks in fixed places."""
+    rules, band = problem.rules, problem.rules.band
+    is_narrow = band.left is not None and band.right is not None and band.typical_keys <= _NARROW_WINDOW
+    is_fixed = bool(rules.masks) or rules.quantization is not None or isinstance(problem, PagedProblem)
+    return is_narrow and not is_fixed

@@ -122,7 +122,8 @@ def run(
         return jax.ShapeDtypeStruct((*x.shape[:2], heads, x.shape[3]), dtype)
 
     waits = is_shared and (deterministic or rounds) and schedule.run == 1
-    counts = jnp.zeros((*workspace.shape[:2], warpgroups * WARPS), jnp.int32) if waits else None
+    num_sums = max(len(workspace), len(terms)) if waits else 0  # They may take turns in the workspace.
+    counts = jnp.zeros((num_sums, terms.shape[1], warpgroups * WARPS), jnp.int32) if waits else None
     places, visitors = (
         places if is_shared and deterministic else None,
         visitors if is_shared and rounds else None,

@@ -70,7 +70,7 @@ class Destination:
         return (self.role == role) & (piece.column + PANEL <= size or piece.column + 16 * warp_index() < size)
 
     def _sum(self, piece: Piece) -> Ref:
-        row = self.kernel.sum_of(self.tile, self.head)
+        row = self.kernel.row_of(self.tile, self.head)
         return piece.within(self.kernel.outputs.workspace.at[row, self.block])
 
     def _send(self, piece: Piece, total: Array) -> None:

@@ -15,7 +15,7 @@ from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
 from pallas_flash.backends.gpu.common.staging import Staged
 from pallas_flash.backends.gpu.hopper.backward import order
 from pallas_flash.backends.gpu.hopper.backward.d_query import DQueryWarpgroup
-from pallas_flash.backends.gpu.hopper.backward.semaphore import Semaphore
+from pallas_flash.backends.gpu.hopper.backward.semaphore import Predecessor, Semaphore
 from pallas_flash.backends.gpu.hopper.backward.steps import (
     WARPGROUPS,
     Steps,
@@ -58,9 +58,9 @@ def backward(
     workspace = query_gradient.Workspace(given, tiles.block_q, pieces, sums.load, _write, _send)
     if tiles.relay:
         rows, *rest = workspace.shape().shape
-        rows = rows // schedule.heads * schedule.blocks if tiles.whole_heads else rows
-        total = None if is_alone else jax.ShapeDtypeStruct((rows, *rest), jnp.float32)
-        return run(total, 1, in_order, rounds=True)
+        rows = rows // schedule.heads * order.heads_under_way(schedule)
+        under_way = jax.ShapeDtypeStruct((rows, *rest), jnp.float32)
+        return run(None if is_alone else under_way, 1, in_order, rounds=True)
     workspace = workspace._replace(sums=order.count_sums(problem, schedule) if in_order else 1)
     total, d_key, d_value = run(workspace.zeros(), 1, in_order)
     return workspace.finish(total), d_key, d_value
@@ -71,7 +71,7 @@ def _schedule_for(
 ) -> Schedule:
     if waits and in_order:
         return order.schedule_for(problem, tiles.block_kv, target)
-    schedule = backward_pass.schedule_for(problem, tiles.block_kv, target, CACHE_BYTES, False)
+    schedule = backward_pass.schedule_for(problem, tiles.block_kv, target, CACHE_BYTES, waits)
     if tiles.whole_heads:
         return schedule._replace(section=1, parts=1, run=schedule.tiles)
     return order.spaced(problem, schedule) if waits else schedule
@@ -116,7 +116,7 @@ class _Kernel(Steps):
         def open_step(tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
             place = divide(self.place(tile, head, block), self.num_sums)[0] if self.in_order else None
             counts = self.outputs.counts.at[self.sum_of(tile, head), block]
-            semaphore.open(item, counts, place, self.visitors(head, block))
+            semaphore.open(item, counts, place, self.visitors(head, block), self.predecessor(head, block))
 
         def close_step(tile: KeyBlock, head: Head, block: Array, item: Array) -> None:
             semaphore.close(item, self.outputs.counts.at[self.sum_of(tile, head), block])
@@ -130,6 +130,12 @@ class _Kernel(Steps):
             self.shared.queue.follow(self.schedule, keep, jnp.int32(0))
 
         return [functools.partial(role, act) for act in (open_step, close_step)]
+
+    def predecessor(self, head: Head, block: Array) -> Predecessor | None:
+        if not self.reuses_rows:
+            return None
+        row = head.row - self.outputs.workspace.shape[0]
+        return Predecessor(row >= 0, self.outputs.counts.at[jnp.maximum(row, 0), block])
 
     def load(self, job: Job, done: Array) -> Array:
         inputs, shared, tile = self.inputs, self.shared, self.key_block(job)

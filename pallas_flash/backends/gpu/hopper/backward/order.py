@@ -51,6 +51,19 @@ def spaced(problem: Problem, schedule: Schedule) -> Schedule:
     return schedule._replace(section=even_sections(schedule.heads, section))
 
 
+def heads_under_way(schedule: Schedule) -> int:
+    """For how many of the schedule's heads a relay needs a sum of dQ at one time.
+
+    A head waits for the one whose memory it takes. That one is in an earlier section, so its tiles have all
+    been handed out, and nearly always have ended.
+    """
+    if schedule.run > 1:
+        return schedule.blocks
+    in_blocks = pl.cdiv(schedule.blocks, schedule.tiles)
+    most = schedule.heads if schedule.sequences > 1 else 2 * (schedule.section + in_blocks)
+    return min(most, schedule.heads)
+
+
 def count_sums(problem: Problem, schedule: Schedule) -> int:
     """Into how many partial sums each head's dQ is split.
 

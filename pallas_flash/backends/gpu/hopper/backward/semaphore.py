@@ -4,9 +4,10 @@ In a deterministic pass they add in a fixed order. In a *relay* there is no pass
 after it: the first tile stores its piece, later ones add theirs, and the last reads the sum and rounds it.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.gpu.ptx import sums
@@ -16,10 +17,18 @@ from pallas_flash.core.operands import pytree
 
 # A step's role in a relay. One that meets a block of dQ alone is `FIRST + LAST`.
 MIDDLE, FIRST, LAST = 0, 1, 2
+_DONE = 2  # Among a block's counts: whether the last step has read the sum.
 
 
 def role_at(place: Array, visitors: Array) -> Array:
     return jnp.where(place == 0, FIRST, MIDDLE) + jnp.where(place == visitors - 1, LAST, MIDDLE)
+
+
+class Predecessor(NamedTuple):
+    """The block of an earlier head whose sum was in the same memory."""
+
+    exists: Array
+    counts: Ref
 
 
 @pytree
@@ -37,7 +46,9 @@ class Semaphore:
         pipeline, roles = Pipeline.declare(2, readers=0, lone_warps=1), plgpu.SMEM((2,), jnp.int32)
         return cls(pipeline, Barriers.declare(2, from_warpgroups=warpgroups), roles if relay else None)
 
-    def open(self, item: Array, counts: Ref, place: Array | None, visitors: Array) -> None:
+    def open(
+        self, item: Array, counts: Ref, place: Array | None, visitors: Array, before: Predecessor | None
+    ) -> None:
         """Without a `place`, tiles go in the order in which they come, and only the last waits for all.
 
         A tile then waits only for steps that drew their places before it did, so none waits for ever.
@@ -49,6 +60,9 @@ class Semaphore:
             sums.wait_for_at_least(counts.at[0], needed, seen)
         else:
             sums.wait_for_count(counts.at[0], place)
+        if before is not None:
+            must_wait = (before.exists & (place == 0)).astype(jnp.int32)
+            sums.wait_for_at_least(before.counts.at[_DONE], must_wait, jnp.int32(0))
         if self.roles is not None:
             _put(self.roles.at[slot], role_at(place, visitors))
         self.pipeline.ready.arrive(item)
@@ -64,10 +78,10 @@ class Semaphore:
         self.landed.arrive(item)
 
     def close(self, item: Array, counts: Ref) -> None:
-        is_awaited = self.roles is None or self.roles[self.pipeline.wait(item)] < LAST
+        word = 0 if self.roles is None else jnp.where(self.roles[self.pipeline.wait(item)] < LAST, 0, _DONE)
         self.landed.wait(item)
         self.pipeline.release(item)
-        pl.when(is_awaited)(lambda: sums.signal(counts.at[0]))
+        sums.signal(counts.at[word])
 
 
 def _put_twin(word: Ref, value: Array) -> None:

@@ -105,13 +105,22 @@ class Steps(BackwardKernel[Scratch, BackwardTiles]):
 
     @property
     def num_sums(self) -> int:
-        return self.outputs.workspace.shape[0] // self.inputs.terms.shape[0]
+        return max(self.outputs.workspace.shape[0] // self.inputs.terms.shape[0], 1)
 
     def sum_of(self, tile: KeyBlock, head: Head) -> Array:
-        """The row of the workspace that a tile adds to."""
+        """Which of the sums of dQ a tile adds to."""
+        return head.row * self.num_sums + divide(tile.job.rank, self.num_sums)[1]
+
+    @property
+    def reuses_rows(self) -> bool:
+        return self.outputs.workspace.shape[0] < self.inputs.terms.shape[0]
+
+    def row_of(self, tile: KeyBlock, head: Head) -> Array:
+        """Where the workspace has that sum. A relay's later heads take the rows of finished ones."""
         if self.tiles.whole_heads:
             return block_index() * self.group_size + head.number - self.first_head(tile)
-        return head.row * self.num_sums + divide(tile.job.rank, self.num_sums)[1]
+        number = self.sum_of(tile, head)
+        return divide(number, self.outputs.workspace.shape[0])[1] if self.reuses_rows else number
 
     def for_each_step[T](self, tile: KeyBlock, visit: Any, done: Array, state: T) -> tuple[Array, T]:
         """Calls `visit(head, step, item, state)` for each head and each of its blocks that see the tile."""
