@@ -20,7 +20,6 @@ from pallas_flash.backends.gpu.common.scheduler import Job, Queue, Schedule
 from pallas_flash.backends.gpu.common.staging import Staged
 from pallas_flash.backends.gpu.hopper.arithmetic import Arithmetic, SixteenBits
 from pallas_flash.backends.gpu.hopper.mainloop import Mainloop
-from pallas_flash.backends.gpu.hopper.stores import store_tiles
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES, ForwardTiles
 from pallas_flash.backends.gpu.ptx import copies
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
@@ -196,7 +195,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
         if not self.writes_float32:
             slot = self.shared.query_pipeline.ready.slot(self.query_item(work.job.number))
             through = self.shared.queries[slot].columns(0, self.arithmetic.value_size)
-            store_tiles([output], [through], [self.output(work, self.part)])
+            copies.store_tiles([output], [through], [self.output(work, self.part)])
         else:
             self.store_float32(work, self.part, output)
         self.store_statistics(work, self.part, statistics)

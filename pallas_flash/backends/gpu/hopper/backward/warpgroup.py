@@ -21,8 +21,7 @@ from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.common.tile import zeros
 from pallas_flash.backends.gpu.hopper.backward.d_query import Destination, start_d_query
 from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS, Steps
-from pallas_flash.backends.gpu.hopper.stores import store_tiles
-from pallas_flash.backends.gpu.ptx import copies, direct, wgmma
+from pallas_flash.backends.gpu.ptx import copies, cp_async, direct, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.barriers import PingPong
 from pallas_flash.backends.gpu.ptx.copies import Tokens
@@ -83,10 +82,10 @@ class Warpgroup(abc.ABC):
         self.release_keys_before(job, when=now_done == done)
         scaling, outputs = kernel.scaling(tile), (kernel.outputs.d_value, kernel.outputs.d_key)
         gradients = [scaling.d_value(total.d_value), scaling.d_key(total.d_key)]
-        stores = self.store(held, gradients, [tile.tokens(ref, self.share.first_key) for ref in outputs])
+        self.store(held, gradients, [tile.tokens(ref, self.share.first_key) for ref in outputs])
         if self.tiles.key_stages == 1:
             self.release_keys(job.number)
-        self.report_before(now_done, done, later_stores=stores)
+        self.report_before(now_done, done, later_stores=2 if kernel.inputs.descales is None else 0)
         return now_done
 
     def visit(self, held: _Keys, head: Head, number: Array, item: Array, total: _Sums) -> _Sums:
@@ -118,7 +117,7 @@ class Warpgroup(abc.ABC):
         """The second half of a step: all that takes Pᵀ or dSᵀ."""
 
     @abc.abstractmethod
-    def store_through_slots(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> int:
+    def store_through_slots(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> None:
         """Starts to store dV and dK, by way of the shared memory that held the job's keys and values."""
 
     @abc.abstractmethod
@@ -135,14 +134,12 @@ class Warpgroup(abc.ABC):
         """Where this warpgroup's tile goes in a `[queries, keys]` matrix."""
         return exchange.rows(*self.share[1:]).columns(self.share.first_key, TILE_ROWS).T
 
-    def store(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> int:
-        """Returns how many asynchronous copies it has started."""
+    def store(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> None:
         if self.kernel.inputs.descales is None:
             return self.store_through_slots(held, gradients, targets)
         starts = self.value_columns[0], self.key_columns[0]
         for gradient, target, start in zip(gradients, targets, starts, strict=True):
             direct.store_tokens(gradient, target, start)
-        return 0
 
     def release_keys_before(self, job: Job, when: Array) -> None:
         """With a second slot, a job's is released from within the next, whose matmuls hide the wait."""
@@ -171,12 +168,16 @@ class Apart(Warpgroup):
         shared.query_pipeline.release(item)
         return total
 
-    def store_through_slots(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> int:
+    def store_through_slots(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> None:
         """The third warpgroup may still be reading the keys, so both go through the rows of the values."""
-        through = [self.own_rows(held.values).columns(0, x.shape[1]) for x in gradients]
-        store_tiles(gradients[:1], through[:1], targets[:1])
-        copies.wait_for_stores()
-        return store_tiles(gradients[1:], through[1:], targets[1:])
+        for number, (gradient, target) in enumerate(zip(gradients, targets, strict=True)):
+            if number:
+                copies.wait_for_stores()
+            through = self.own_rows(held.values).columns(0, gradient.shape[1])
+            if gradient.shape[1] <= PANEL:
+                copies.store_tiles([gradient], [through], [target])
+            else:  # Such rows straddle lines of the cache, and TMA would be slow to take them.
+                cp_async.store_tile(gradient, through, target)
 
     def report_before(self, item: Array, first_item: Array, later_stores: int = 0) -> None:
         """The third warpgroup reports its own additions."""
@@ -224,11 +225,11 @@ class Together(Warpgroup):
         if self.shared.semaphore is not None and not self.tiles.staged:
             self.shared.semaphore.leave(step.item, staged=False)
 
-    def store_through_slots(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> int:
+    def store_through_slots(self, held: _Keys, gradients: list[Array], targets: list[Tokens]) -> None:
         through = held.values.columns(*self.value_columns), held.keys.columns(*self.key_columns)
         self.shared.finished.arrive(held.tile.job.number)
         self.shared.finished.wait(held.tile.job.number)
-        return store_tiles(gradients, [self.own_rows(x) for x in through], targets)
+        copies.store_tiles(gradients, [self.own_rows(x) for x in through], targets)
 
     def report_before(self, item: Array, first_item: Array, later_stores: int = 0) -> None:
         """Staged additions land a while after their step, so they are reported from within the next one."""
