@@ -6,9 +6,11 @@ from pallas_flash.api.cached import cached_attention
 from pallas_flash.api.explanation import Explanation, explain
 from pallas_flash.api.merge import merge_attention
 from pallas_flash.api.packing import segment_ids_from_offsets
+from pallas_flash.api.ragged import ragged_paged_attention
 from pallas_flash.api.ring import from_zigzag, ring_attention, to_zigzag
 from pallas_flash.cache.allocator import OutOfPagesError, PageAllocator
 from pallas_flash.cache.caches import KVCache, PagedKVCache
+from pallas_flash.cache.scan import scan_layers
 from pallas_flash.core.config import Config
 from pallas_flash.core.features.rotary import Rotary, RotaryTables
 from pallas_flash.core.numerics.fp8 import FP8
@@ -37,7 +39,9 @@ __all__ = [
     "explain",
     "from_zigzag",
     "merge_attention",
+    "ragged_paged_attention",
     "ring_attention",
+    "scan_layers",
     "segment_ids_from_offsets",
     "to_zigzag",
     "tune",

@@ -11,28 +11,32 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_flash.api.arguments import Arguments, make_problem
-from pallas_flash.cache import append, passes, window
+from pallas_flash.api import step as steps
+from pallas_flash.api.step import Outcome, Step
+from pallas_flash.cache import append, passes
 from pallas_flash.cache.caches import UNSHARING_ADVICE, Cache, pages_of, with_tokens
-from pallas_flash.cache.checks import check_cache, check_new_lengths, check_tokens
+from pallas_flash.cache.checks import (
+    check_cache,
+    check_new_lengths,
+    check_positions,
+    check_query,
+    check_tokens,
+    check_tree_mask,
+)
 from pallas_flash.core import checks
 from pallas_flash.core.admission import Request
-from pallas_flash.core.features.mask_mod import FunctionMask
 from pallas_flash.core.features.rotary import Rotary, RotaryTables, Rotation
-from pallas_flash.core.features.scores import Alibi, ScoreFunction, SoftCap
-from pallas_flash.core.pages import CachedProblem, NewTokens
-from pallas_flash.core.problem import Problem
+from pallas_flash.core.pages import CachedProblem
 from pallas_flash.dispatch import Route
-from pallas_flash.dispatch.implementation import resolve_implementation
 from pallas_flash.dispatch.target import find_target
 from pallas_flash.sharding import caches
 
 
-def cached_attention[C: Cache](
+def cached_attention(
     query: ArrayLike,
     key: ArrayLike | None,
     value: ArrayLike | None,
-    cache: C,
+    cache: Cache,
     *,
     new_lengths: ArrayLike | Sequence[int] | None = None,
     rotary: Rotary | RotaryTables | None = None,
@@ -46,7 +50,10 @@ def cached_attention[C: Cache](
     precision: Any = None,
     batch_invariant: bool = False,
     implementation: str | None = None,
-) -> tuple[Array, C]:
+    tree_mask: ArrayLike | None = None,
+    positions: ArrayLike | None = None,
+    return_residual: bool = False,
+) -> tuple[Any, ...]:
     """Appends `key` and `value` to a cache, and attends causally to all that it then holds.
 
     One call serves a prompt, a chunk of one, a single token or a few guessed ones. Lengths are traced, so one
@@ -56,108 +63,103 @@ def cached_attention[C: Cache](
     left as it was and marked in `cache.overflowed`, and its output is NaN from then on.
 
     Args:
-        query: `[B, T, N, H]`. Query i of sequence b sits at position `cache.lengths[b] + i`.
+        query: `[B, T, N, H]`. Query i of sequence b sits at position `cache.lengths[b] + i`. Or packed,
+            `[tokens, N, H]`: the `new_lengths` tokens of each sequence, end to end. Then all other arrays
+            have `[tokens]` in the place of `[B, T]`.
         key: `[B, T, K, H]`. With None for key and value, the queries are the last tokens that are cached.
-        value: `[B, T, K, Hv]`.
+        value: `[B, T, K, Hv]`, or None for a latent cache.
         cache: A `KVCache` or a `PagedKVCache`.
         new_lengths: `[B]`, how many of the T tokens are real. The rest are not cached, and give zeros.
-        rotary: Rotates queries and keys to their positions. Keys are cached rotated.
+        rotary: Rotates queries and keys to their positions. Keys are cached rotated. In a latent cache, it
+            turns the channels after the values.
         batch_invariant: Whether a sequence's bits must not depend on the rest of the batch. That gives up
             dividing the work evenly.
+        tree_mask: bool `[B, T, W]` or `[T, W]`: which of its sequence's first W new tokens a query sees,
+            among those up to itself. `rotary` then places a token at its depth in the tree.
+        positions: `[B, T]`, the positions for `rotary`, instead of the tokens' own.
+        return_residual: Whether to return each row's log-sum-exp too, float32 `[B, T, N]`.
         scale, local_window_size, logits_soft_cap, alibi_slopes, sinks, score_mod, mask_mod, precision,
             implementation: As in `dot_product_attention`, except that `"cudnn"` is refused.
 
     Returns:
-        The output, `[B, T, N, Hv]`, and the next cache.
+        The output, `[B, T, N, Hv]`, then the residual if it is asked for, and then the next cache.
     """
-    implementation = resolve_implementation(implementation)
-    if implementation == "cudnn":
-        raise ValueError("implementation='cudnn' cannot read a cache. Use None, 'pallas' or 'xla'.")
-    if rotary is not None and not isinstance(rotary, Rotary | RotaryTables):
-        raise TypeError(f"rotary must be a pallas_flash.Rotary, RotaryTables or None, got {rotary!r:.80}")
+    implementation = steps.read_implementation(implementation)
     check_cache(cache)
-    query, key, value = check_tokens(query, key, value, cache)
-    counts = check_new_lengths(new_lengths, query)
-    arguments = Arguments(
-        features={
-            SoftCap: logits_soft_cap,
-            Alibi: alibi_slopes,
-            ScoreFunction: score_mod,
-            FunctionMask: mask_mod,
-        },
+    pages, query = pages_of(cache), check_query(query, cache)
+    is_packed, rows = query.ndim == 3, query.shape[:-2]
+    given = query, *check_tokens(query, key, value, pages)
+    tokens = jax.tree.map(lambda x: x[None], given) if is_packed else given
+    tree = check_tree_mask(tree_mask, rows)
+    counts = check_new_lengths(new_lengths, query, cache.lengths.shape)
+    rotation = _read_rotation(rotary, check_positions(positions, rows), cache)
+    arguments = steps.arguments_of(
+        logits_soft_cap,
+        alibi_slopes,
+        score_mod,
+        mask_mod,
         scale=scale,
+        is_causal=True,
         local_window_size=local_window_size,
         sinks=sinks,
         precision=precision,
     )
     invariant = checks.as_flag("batch_invariant", batch_invariant)
-    if 0 in query.shape:
-        return jnp.zeros((*query.shape[:-1], pages_of(cache).values.shape[-1]), query.dtype), cache
-    ask = functools.partial(_request, num_tokens=query.shape[1], appends=key is not None)
-    seen = window.fill_gaps_behind(cache, local_window_size, counts, query.shape[1], appends=key is not None)
-    request = caches.by_sequence(ask, cache.lengths, seen, counts)
+    returns_residual = checks.as_flag("return_residual", return_residual)
+    starts, failed = (
+        caches.on_every_device(functools.partial(_pack, rows[0]), counts) if is_packed else (None, None)
+    )
+    step = Step(*tokens, pages, cache.key_scale, cache.value_scale, starts, tree)  # type: ignore[call-arg]
+    if 0 in (*step.query.shape, *cache.lengths.shape):
+        return *steps.results(steps.nothing_to_do(step, returns_residual), is_packed), cache
+    reach = checks.window_reach(local_window_size)
+    ask = functools.partial(_request, num_tokens=rows[-1], appends=key is not None, reach=reach)
+    request = caches.by_sequence(ask, cache.lengths, cache, counts, failed)
     if checks.is_concrete(request):
         _check_room(request, cache.lengths.dtype)
-    problem, plain = _describe(query, seen, request, arguments, invariant)
-    chosen = passes.choose(problem, plain, implementation, find_target(query))
-    output, grown = _step(problem, key, value, cache, Rotation.of(rotary), chosen)
-    return output, cache if grown is None else grown
+    problem = steps.describe(step, request, arguments, invariant, returns_residual)
+    route = passes.choose(problem, implementation, find_target(step.query))
+    outcome, grown = _run(problem, step, cache, rotation, route)
+    return *steps.results(outcome, is_packed), cache if grown is None else grown
 
 
-_request = jax.jit(append.request, static_argnames=("num_tokens", "appends"))
+_request = jax.jit(append.request, static_argnames=("num_tokens", "appends", "reach"))
 
 
-@functools.partial(jax.jit, static_argnames="chosen")
-def _step(
-    problem: CachedProblem,
-    key: Array | None,
-    value: Array | None,
-    cache: Cache,
-    rotation: Rotation,
-    chosen: Route,
-) -> tuple[Array, Any]:
-    """Returns the output and the next cache, or None if nothing is appended."""
-
-    def run(problem: CachedProblem, key: Any, value: Any, cache: Cache, rotation: Rotation) -> Any:
-        if key is None:
-            return passes.attend(problem, rotation, chosen), None
-        new = NewTokens(key, value, cache.key_scale, cache.value_scale, rotation)
-        output, keys, values = passes.append_and_attend(problem, new, chosen)
-        return output, append.advance(with_tokens(cache, keys, values), append.admit(problem.request))
-
-    like = problem.query, None if key is None else cache
-    return caches.on_any_mesh(run, like, problem, key, value, cache, rotation)
+def _read_rotation(rotary: Any, positions: Array | None, cache: Cache) -> Rotation:
+    if rotary is not None and not isinstance(rotary, Rotary | RotaryTables):
+        raise TypeError(f"rotary must be a pallas_flash.Rotary, RotaryTables or None, got {rotary!r:.80}")
+    if rotary is None and positions is not None:
+        raise ValueError("positions only place rotary embeddings: give rotary too, or leave them out.")
+    if rotary is not None and cache.value_dim == pages_of(cache).head_sizes[0]:
+        raise ValueError(
+            f"rotary turns the channels after a latent cache's values, but all {cache.value_dim} are values. "
+            "Leave it out, or create the cache with a head_dim above its value_dim."
+        )
+    return dataclasses.replace(Rotation.of(rotary, cache.value_dim or 0), positions=positions)
 
 
-def _describe(
-    query: Array, cache: Cache, request: Request, arguments: Arguments, batch_invariant: bool
-) -> tuple[CachedProblem, Problem]:
-    """The call over the cache, and over the shapes of plain arrays that could hold the same tokens."""
-    pages, dtype = pages_of(cache), checks.at_least_float32(query.dtype)
-    admission = append.admit(request)
-    key, value = (
-        jax.ShapeDtypeStruct((query.shape[0], pages.capacity, *x.shape[2:]), query.dtype)
-        for x in (pages.keys, pages.values)
-    )
-    arguments = dataclasses.replace(
-        arguments,
-        is_causal=True,
-        query_offset=admission.start,
-        query_seq_lengths=admission.num_queries,
-        key_value_seq_lengths=admission.length,
-    )
-    plain = make_problem(query, key, value, arguments)  # type: ignore[arg-type]
+def _pack(num_tokens: int, counts: Array) -> tuple[Array, Array]:
+    """The row at which each sequence starts, and whether its tokens reach past the last."""
+    stops = jnp.cumsum(counts.clip(0, num_tokens), dtype=jnp.int32)
+    return jnp.pad(jnp.minimum(stops, num_tokens), (1, 0)), (stops > num_tokens) & (counts > 0)
 
-    def per_head(scale: Array | None) -> Array | None:
-        if scale is None:
-            return None
-        heads = jnp.broadcast_to(scale[:, None], (len(scale), plain.group_size))
-        return heads.astype(dtype).reshape(-1)[None, :, None, None]
 
-    band = dataclasses.replace(plain.rules.band, offset=None, query_lengths=None, key_lengths=None)
-    descale, value_scale = per_head(cache.key_scale), per_head(cache.value_scale)
-    rules = dataclasses.replace(plain.rules, band=band, descale=descale, value_scale=value_scale)
-    return CachedProblem(query, pages, rules, request, plain.precision, batch_invariant), plain
+@functools.partial(jax.jit, static_argnames="route")
+def _run(
+    problem: CachedProblem, step: Step, cache: Cache, rotation: Rotation, route: Route
+) -> tuple[Outcome, Cache | None]:
+    """Also returns the next cache, or None if nothing is appended."""
+
+    def run(problem: CachedProblem, step: Step, cache: Cache, rotation: Rotation) -> Any:
+        outcome = steps.run(problem, step, rotation, route)
+        if outcome.pools is None:
+            return outcome, None
+        grown = append.advance(with_tokens(cache, *outcome.pools), problem.request)
+        return outcome._replace(pools=None), grown
+
+    like = Outcome(step.query, steps.like_residual(problem), None), None if step.key is None else cache
+    return caches.on_any_mesh(run, like, problem, step, cache, rotation)
 
 
 def _check_room(request: Request, lengths_dtype: Any) -> None:

@@ -22,8 +22,7 @@ from pallas_flash.cache.caches import (
 from pallas_flash.cache.layers import CONTINUES, Assignment, DeviceTables, Layers
 from pallas_flash.cache.ledger import NO_PAGE, Ledger
 from pallas_flash.cache.placement import Shardings, place
-from pallas_flash.cache.window import reach
-from pallas_flash.core.checks import as_python, saturated
+from pallas_flash.core.checks import as_python, saturated, window_reach
 
 
 class OutOfPagesError(RuntimeError):
@@ -56,7 +55,8 @@ class PageAllocator:
         check_sizes(num_pages=num_pages, page_size=page_size, batch_size=batch_size, max_length=max_length)
         page_size, max_length = int(page_size), int(max_length)
         check_page_size("page_size", page_size)
-        self._page_size, self._max_length, self._window = page_size, max_length, reach(local_window_size)
+        self._page_size, self._max_length = page_size, max_length
+        self._window = window_reach(local_window_size)
         table = np.full((batch_size, -(-max_length // page_size)), NO_PAGE, np.int32)
         self._ledger = Ledger(table, int(num_pages))
         self._device_tables: DeviceTables = {}
@@ -81,6 +81,7 @@ class PageAllocator:
         dtype: DTypeLike = jnp.bfloat16,
         *,
         value_dim: int | None = None,
+        latent: bool = False,
         key_scale: ArrayLike | None = None,
         value_scale: ArrayLike | None = None,
         sharding: NamedSharding | None = None,
@@ -92,8 +93,8 @@ class PageAllocator:
         check_sizes(num_kv_heads=num_kv_heads)
         pool, table = (self._ledger.num_pages, self._page_size), self._ledger.table
         shardings = Shardings.of(sharding, len(table), num_kv_heads, is_paged=True)
-        keys, values, scales = storage(
-            pool, num_kv_heads, head_dim, dtype, value_dim, key_scale, value_scale, shardings
+        keys, values, fields = storage(
+            (*pool, num_kv_heads, head_dim), dtype, value_dim, latent, key_scale, value_scale, shardings
         )
         return PagedKVCache(
             key_pages=keys,
@@ -101,7 +102,7 @@ class PageAllocator:
             page_table=place(jnp.array(table.copy()), shardings.per_sequence),
             shared_lengths=place(jnp.array(self._shared_lengths()), shardings.per_sequence),
             **empty_sequences(len(table), shardings),
-            **scales,
+            **fields,
         )
 
     def reserve[T](self, caches: T, lengths: ArrayLike) -> T:
@@ -248,8 +249,8 @@ class PageAllocator:
 
 
 def _copy_page(cache: PagedKVCache, source: Any, target: Any) -> PagedKVCache:
-    copied = (_with_page_copied(pages, source, target) for pages in (cache.key_pages, cache.value_pages))
-    return with_tokens(cache, *copied)
+    copy_within = lambda pages: _with_page_copied(pages, source, target)
+    return with_tokens(cache, *jax.tree.map(copy_within, (cache.key_pages, cache.value_pages)))
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -1,61 +1,96 @@
 """Finding the room that each sequence has for its new tokens, and writing those in place."""
 
+import dataclasses
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_flash.cache.caches import Cache, pages_of
 from pallas_flash.core import checks
-from pallas_flash.core.admission import Admission, Request
+from pallas_flash.core.admission import Request
 from pallas_flash.core.numerics.fp8 import E4M3
 from pallas_flash.core.numerics.quantization import LARGEST
-from pallas_flash.core.pages import NewTokens, Pages
+from pallas_flash.core.pages import CachedProblem, NewTokens, Pages, Places, Pools
+
+# Writes keys and values, already in the pools' dtype, to the places of the real rows.
+type Write = Callable[[Pages, Pools, Places], Pools]
 
 
-def request(cache: Cache, counts: Array | None, num_tokens: int, *, appends: bool) -> Request:
-    def operand(x: Array | None) -> Array | None:
-        return None if x is None else (x if x.dtype == bool else checks.saturated(x))[:, None, None, None]
+def operand(per_sequence: Array) -> Array:
+    """From `[B]`."""
+    return (per_sequence if per_sequence.dtype == bool else checks.saturated(per_sequence))[
+        :, None, None, None
+    ]
 
+
+def request(
+    cache: Cache,
+    counts: Array | None,
+    failed: Array | None,
+    num_tokens: int,
+    appends: bool,
+    reach: int | None,
+) -> Request:
+    """`failed` marks sequences whose `counts` cannot be right."""
     pages, shared = pages_of(cache), getattr(cache, "shared_lengths", None)
     capacity = min(pages.capacity, jnp.iinfo(cache.lengths.dtype).max)  # What the lengths can count.
-    arrays = map(operand, (cache.lengths, cache.overflowed, counts, _room(pages, capacity), shared))
-    return Request(*arrays, num_tokens, capacity, appends)  # type: ignore[arg-type, call-arg]
+    overflowed = cache.overflowed if failed is None else cache.overflowed | failed
+    arrays = jax.tree.map(operand, (cache.lengths, overflowed, counts, None, shared))
+    return with_room(Request(*arrays, num_tokens, capacity, appends, reach), pages)  # type: ignore[call-arg]
 
 
-def admit(request: Request) -> Admission:
-    """As vectors, `[B]`."""
-    return Admission(*(x[:, 0, 0, 0] for x in request.admit()))
-
-
-def _room(pages: Pages, capacity: int) -> Array | None:
-    """The tokens that each sequence can hold: those before its first missing page."""
+def with_room(request: Request, pages: Pages) -> Request:
+    """A sequence can hold the tokens before the first missing page that it needs."""
     if pages.table is None:
-        return None
-    firsts = lax.broadcasted_iota(jnp.int32, pages.table.shape, 1) * pages.page_size
-    return jnp.where(pages.clamp(pages.table) == pages.table, capacity, firsts).min(1, initial=capacity)
+        return request
+    first = jnp.zeros_like(request.lengths) if request.first_needed is None else request.first_needed
+    first, width = jnp.maximum(first[:, 0, 0, 0], 0) // pages.page_size, pages.table.shape[1]
+    columns = lax.broadcasted_iota(jnp.int32, pages.table.shape, 1)
+    gaps = jnp.where(pages.clamp(pages.table) == pages.table, width, columns)
+    if (starts := pages.table_starts) is None:
+        count = jnp.where(columns >= first[:, None], gaps, width).min(1)
+    else:
+        next_gaps = lax.cummin(gaps[0], reverse=True)
+        count = next_gaps.at[starts + first].get(mode="fill", fill_value=width) - starts
+        count = jnp.where((starts >= 0) & (starts < width), count, 0)
+    return dataclasses.replace(request, room=operand(jnp.minimum(count * pages.page_size, request.capacity)))
 
 
-def advance[C: Cache](cache: C, admission: Admission) -> C:
+def advance[C: Cache](cache: C, request: Request) -> C:
     """The cache with its lengths and flags after the step."""
-    lengths = jnp.where(admission.failed, cache.lengths, admission.length.astype(cache.lengths.dtype))
-    return cache.replace(lengths=lengths, overflowed=admission.failed)  # type: ignore[return-value]
+    _, _, length, failed = (x[:, 0, 0, 0] for x in request.admit())
+    lengths = jnp.where(failed, cache.lengths, length.astype(cache.lengths.dtype))
+    return cache.replace(lengths=lengths, overflowed=failed)  # type: ignore[return-value]
 
 
-def write(pages: Pages, new: NewTokens, admission: Admission) -> Pages:
-    steps = lax.broadcasted_iota(jnp.int32, new.key.shape[:2], 1)
-    tokens, is_new = admission.start[:, None] + steps, steps < admission.num_queries[:, None]
+def scatter(pages: Pages, tokens: Pools, places: Places) -> Pools:
+    """The portable way to `Write`."""
+    key, value = tokens
+    if pages.is_interleaved:
+        assert value is not None
+        tokens = jnp.stack([key, value], axis=3).reshape(*key.shape[:2], *pages.keys.shape[2:]), None
     # Padding goes to places past the end, which the scatter drops.
-    offsets = jnp.where(is_new, tokens % pages.page_size, pages.page_size + steps)
+    steps = lax.broadcasted_iota(jnp.int32, key.shape[:2], 1)
+    offsets = jnp.where(places.is_real, places.positions % pages.page_size, pages.page_size + steps)
 
-    def scatter(array: Array, new: Array) -> Array:
-        if pages.table is None:
-            return jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(array, offsets, new)
-        page = jnp.take_along_axis(pages.table, tokens // pages.page_size, axis=1, mode="clip")
-        return array.at[page, offsets].set(new, mode="drop", wrap_negative_indices=False)
+    def into(pool: Array, new: Array) -> Array:
+        if pages.table is None and places.sequences is None:  # This form needs no exchange between devices.
+            return jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(pool, offsets, new)
+        page = pages.page_of(places.positions, places.sequences)
+        return pool.at[page, offsets].set(new, mode="drop", wrap_negative_indices=False)
 
-    key, dtype = new.rotation.apply(new.key, admission.start), pages.keys.dtype
-    keys = scatter(pages.keys, _stored(key, new.key_scale, dtype))
-    return Pages(keys, scatter(pages.values, _stored(new.value, new.value_scale, dtype)), pages.table)
+    return jax.tree.map(into, pages.pools, tokens)
+
+
+def appended(problem: CachedProblem, new: NewTokens, write: Write = scatter) -> CachedProblem:
+    """With the new tokens in its pages, and its queries rotated."""
+    pages, places = problem.pages, problem.places()
+    query, key = (new.rotation.apply(x, places.positions) for x in (problem.query, new.key))
+    value = None if new.value is None else _stored(new.value, new.value_scale, pages.keys.dtype)
+    pools = write(pages, (_stored(key, new.key_scale, pages.keys.dtype), value), places)
+    return dataclasses.replace(problem, query=query, pages=pages.with_pools(pools))
 
 
 def _stored(x: Array, scale: Array | None, dtype: jnp.dtype) -> Array:

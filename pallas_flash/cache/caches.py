@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_flash.cache.placement import Shardings, place, zeros
 from pallas_flash.core import checks
+from pallas_flash.core.operands import static
 from pallas_flash.core.pages import PAGE_UNIT, Pages
 from pallas_flash.core.serialization import serializable
 
@@ -26,6 +27,7 @@ class _Cache:
     overflowed: Array = None  # type: ignore[assignment]
     key_scale: Array | None = None
     value_scale: Array | None = None
+    value_dim: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         """JAX also builds caches whose leaves are shapes or shardings, so nothing is checked until a call."""
@@ -55,6 +57,16 @@ class _Cache:
         kept = jnp.minimum(checks.saturated(self.lengths), wanted).astype(self.lengths.dtype)
         return self.replace(lengths=kept, overflowed=self.overflowed & (wanted > 0))
 
+    def keep(self, accepted: ArrayLike, *, start: ArrayLike) -> Self:
+        """Of the tokens from `start`, an int or `[B]`, on, keeps those that `accepted`, bool `[B, W]`, marks.
+
+        They move up to close the gaps. That keeps one path through a tree of guesses, for which `accepted` is
+        the row of `tree_mask` of the path's last token. Under `jax.jit` with the cache donated, it is in place.
+        """
+        from pallas_flash.cache import paths  # It imports this module.
+
+        return paths.keep(self, accepted, start)  # type: ignore[type-var]
+
 
 @serializable
 @jax.tree_util.register_dataclass
@@ -64,15 +76,16 @@ class KVCache(_Cache):
 
     Attributes:
         keys: `[B, max_length, K, H]`. Whatever lies past the lengths is never used.
-        values: `[B, max_length, K, Hv]`.
+        values: `[B, max_length, K, Hv]`, or None in a latent cache.
         lengths: `[B]`, the tokens that each sequence holds.
         overflowed: `[B]`, which sequences were given tokens that did not fit. Those give NaN from then on.
         key_scale: None or `[K]`, positive. Keys are stored divided by it, to fit the range of FP8.
         value_scale: The same for values.
+        value_dim: Only in a latent cache, whose values are this many leading channels of its keys.
     """
 
     keys: Array
-    values: Array
+    values: Array | None
 
     @classmethod
     def create(
@@ -84,22 +97,23 @@ class KVCache(_Cache):
         dtype: DTypeLike = jnp.bfloat16,
         *,
         value_dim: int | None = None,
+        latent: bool = False,
         key_scale: ArrayLike | None = None,
         value_scale: ArrayLike | None = None,
         sharding: NamedSharding | None = None,
     ) -> "KVCache":
         """An empty cache. `dtype` may be `jnp.float8_e4m3fn`, and a scale one number or one for each head.
 
+        With `latent`, only keys are stored, and their first `value_dim` channels are the values.
+
         `sharding` is that of the keys to be appended, `[B, T, K, H]`, over the batch and the heads. Each
         device then makes only its own part.
         """
         check_sizes(batch_size=batch_size, max_length=max_length, num_kv_heads=num_kv_heads)
         shardings = Shardings.of(sharding, batch_size, num_kv_heads, is_paged=False)
-        leading = batch_size, max_length
-        keys, values, scales = storage(
-            leading, num_kv_heads, head_dim, dtype, value_dim, key_scale, value_scale, shardings
-        )
-        return cls(keys=keys, values=values, **empty_sequences(batch_size, shardings), **scales)
+        shape = batch_size, max_length, num_kv_heads, head_dim
+        keys, values, fields = storage(shape, dtype, value_dim, latent, key_scale, value_scale, shardings)
+        return cls(keys=keys, values=values, **empty_sequences(batch_size, shardings), **fields)
 
 
 @serializable
@@ -110,17 +124,17 @@ class PagedKVCache(_Cache):
 
     Attributes:
         key_pages: `[P, page_size, K, H]`, where the page size is a multiple of 16.
-        value_pages: `[P, page_size, K, Hv]`.
+        value_pages: `[P, page_size, K, Hv]`, or None in a latent cache.
         page_table: `[B, pages]`: token j of sequence b lies in page `page_table[b, j // page_size]`. An entry
             outside `[0, P)` stands for no page. Entries past the lengths may hold anything, and so may those
             of pages that lie wholly behind a call's window.
         shared_lengths: None or `[B]`: how many leading tokens lie in pages that others read too. Appending
             to a sequence that has been truncated below that counts as an overflow.
-        lengths, overflowed, key_scale, value_scale: As in `KVCache`.
+        lengths, overflowed, key_scale, value_scale, value_dim: As in `KVCache`.
     """
 
     key_pages: Array
-    value_pages: Array
+    value_pages: Array | None
     page_table: Array
     shared_lengths: Array | None = None
 
@@ -143,36 +157,50 @@ type Cache = KVCache | PagedKVCache
 
 def pages_of(cache: Cache) -> Pages:
     if isinstance(cache, KVCache):
-        return Pages(cache.keys, cache.values, None)
-    return Pages(cache.key_pages, cache.value_pages, checks.saturated(cache.page_table))
+        return Pages(cache.keys, cache.values, None, latent_size=cache.value_dim)
+    table = checks.saturated(cache.page_table)
+    return Pages(cache.key_pages, cache.value_pages, table, latent_size=cache.value_dim)
 
 
-def with_tokens[C: Cache](cache: C, keys: Array, values: Array) -> C:
+def with_tokens[C: Cache](cache: C, keys: Any, values: Any) -> C:
     if isinstance(cache, KVCache):
         return dataclasses.replace(cache, keys=keys, values=values)
     return dataclasses.replace(cache, key_pages=keys, value_pages=values)
 
 
 def storage(
-    leading: tuple[int, int],
-    num_kv_heads: int,
-    head_dim: int,
+    shape: tuple[int, int, int, int],
     dtype: DTypeLike,
     value_dim: int | None,
+    latent: bool,
     key_scale: ArrayLike | None,
     value_scale: ArrayLike | None,
     shardings: Shardings,
-) -> tuple[Array, Array, dict[str, Any]]:
-    """Empty keys and values, and their scales by name. No two of them share a buffer."""
-    value_dim = head_dim if value_dim is None else value_dim
-    check_sizes(head_dim=head_dim, value_dim=value_dim)
+) -> tuple[Array, Array | None, dict[str, Any]]:
+    """Empty keys of this `shape`, values, and the fields that describe them. No two share a buffer."""
+    *leading, num_kv_heads, head_dim = shape
+    check_sizes(head_dim=head_dim, value_dim=head_dim if value_dim is None else value_dim)
     check_dtype("dtype", dtype)
+    if checks.as_flag("latent", latent):
+        check_latent("value_dim", value_dim, head_dim, value_scale)
     given = {"key_scale": key_scale, "value_scale": value_scale}
-    scales = {name: _scale(name, scale, num_kv_heads) for name, scale in given.items() if scale is not None}
+    scales = {name: read_scale(name, x, num_kv_heads) for name, x in given.items() if x is not None}
     scales = {name: place(scale, shardings.per_head) for name, scale in scales.items()}
-    shapes = [(*leading, num_kv_heads, size) for size in (head_dim, value_dim)]
-    keys, values = (zeros(shape, dtype, shardings.tokens) for shape in shapes)
-    return keys, values, scales
+    keys = zeros(shape, dtype, shardings.tokens)
+    if latent:
+        return keys, None, scales | {"value_dim": checks.as_python(value_dim)}
+    return keys, zeros((*leading, num_kv_heads, value_dim or head_dim), dtype, shardings.tokens), scales
+
+
+def check_latent(name: str, value_dim: Any, head_dim: int, value_scale: Any) -> None:
+    value_dim = checks.as_python(value_dim)
+    if not isinstance(value_dim, int) or isinstance(value_dim, bool) or not 0 < value_dim <= head_dim:
+        raise ValueError(
+            f"{name} must be an int from 1 to the head size, {head_dim}, since a latent cache's values are "
+            f"the first channels of its keys, got {value_dim!r:.80}"
+        )
+    if value_scale is not None:
+        raise ValueError("value_scale must be None in a latent cache, where key_scale is the values' too")
 
 
 def empty_sequences(batch_size: int, shardings: Shardings) -> dict[str, Any]:
@@ -200,7 +228,7 @@ def check_dtype(name: str, dtype: DTypeLike) -> None:
         raise TypeError(f"{name} must be one of {', '.join(allowed)}, got {jnp.dtype(dtype)}")
 
 
-def _scale(name: str, scale: ArrayLike, num_heads: int) -> Array:
+def read_scale(name: str, scale: ArrayLike, num_heads: int) -> Array:
     array = checks.as_array(name, scale, jnp.floating, jnp.integer)
     if array.shape not in ((), (num_heads,)):
         raise ValueError(f"{name} must be a number or have shape {(num_heads,)}, got shape {array.shape}")

@@ -29,11 +29,20 @@ class Request:
     lengths: Array
     overflowed: Array
     counts: Array | None  # None if all tokens are real.
-    room: Array | None  # None if every sequence has the whole capacity.
+    room: Array | None  # The tokens before the first needed page that is missing. None for the capacity.
     shared_lengths: Array | None
     num_tokens: int = static()
     capacity: int = static()
     appends: bool = static()
+    reach: int | None = static()  # How many tokens before its own a query can see. None for all of them.
+
+    @property
+    def first_needed(self) -> Array | None:
+        """No query sees an earlier token, so the pages of those may be missing. It may be negative."""
+        if self.reach is None:
+            return None
+        cached_queries = 0 if self.appends else self.num_tokens if self.counts is None else self.counts
+        return self.lengths - cached_queries - self.reach
 
     def admit(self) -> Admission:
         before = self.lengths

@@ -205,6 +205,12 @@ def check_window(window: Any) -> tuple[int | None, int | None]:
     return left, right
 
 
+def window_reach(window: Any) -> int | None:
+    """How many tokens before its own a query can see. None for all of them."""
+    left, _ = check_window(window)
+    return None if left is None or left >= POSITION_LIMIT else max(left, 0)
+
+
 def check_key(name: str, key: Any) -> Array:
     """A typed PRNG key, from a typed or a raw one."""
     if isinstance(key, Array | np.ndarray):

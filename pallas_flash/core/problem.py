@@ -19,7 +19,7 @@ from pallas_flash.core.features.masks import Mask
 from pallas_flash.core.features.scores import Factor, ScoreFeature, Scores
 from pallas_flash.core.numerics.fp8 import Quantization
 from pallas_flash.core.operands import Shape, pytree, static, with_leaves
-from pallas_flash.core.tile import Tile
+from pallas_flash.core.tile import Index, Tile
 
 
 class Kind(enum.Enum):
@@ -83,6 +83,9 @@ class Rules:
         for feature in self.features:
             factors.append(feature.factor(factors[-1]))
         return factors
+
+    def masks_may_hide(self, key_stop: Index) -> Array | bool:
+        return functools.reduce(operator.or_, (mask.may_hide(key_stop) for mask in self.masks), False)
 
     def with_operands(self, changed: Mapping[int, Array]) -> "Rules":
         """Replaces leaves of the score features, by position."""

@@ -26,6 +26,7 @@ def refusal(name: str) -> str | None:
         private.verify()
         backend(name)
         decode()
+        paged()
         short()
     except Exception as error:  # Importing runs JAX's code, and ours against it, which may raise anything.
         return (
@@ -47,6 +48,11 @@ def packed_mask() -> ModuleType:
 def decode() -> ModuleType:
     """The kernel for few queries, which all families share."""
     return importlib.import_module("pallas_flash.backends.gpu.decode")
+
+
+def paged() -> ModuleType:
+    """The kernels for any number of queries over a cache."""
+    return importlib.import_module("pallas_flash.backends.gpu.paged")
 
 
 def short() -> ModuleType:

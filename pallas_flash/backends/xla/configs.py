@@ -75,7 +75,7 @@ def _skipping_side(problem: Problem, is_backward: bool) -> int | None:
 def cache_tile(problem: CachedProblem, target: Target) -> tuple[int, int]:
     """A cache is seldom full, so steps are only just large enough. Each takes all sequences and heads."""
     sequences, queries, heads, size = problem.query.shape
-    capacity, key_heads = problem.pages.capacity, problem.pages.keys.shape[2]
+    capacity, key_heads = problem.pages.capacity, problem.pages.num_heads
     if target.platform == "cpu" or problem.batch_invariant:
         block = CPU_BLOCK if target.platform == "cpu" else _INVARIANT_BLOCK
         return min(block, queries), min(block, capacity)

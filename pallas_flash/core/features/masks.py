@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_flash.core.features.feature import Feature
 from pallas_flash.core.operands import Shape
-from pallas_flash.core.tile import Tile
+from pallas_flash.core.tile import Index, Tile
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 
@@ -23,6 +23,10 @@ class Mask(Feature, abc.ABC):
     @abc.abstractmethod
     def verdicts(self, shape: Shape, block: tuple[int, int]) -> Array:
         """EMPTY, PARTIAL or FULL for each block of the scores, as an operand. PARTIAL is always safe."""
+
+    def may_hide(self, key_stop: Index) -> Array | bool:
+        """Whether it may hide any key before this one. Kernels that have no verdicts ask. True is safe."""
+        return True
 
 
 def verdict(some: Array, every: Array) -> Array:

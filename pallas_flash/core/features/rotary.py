@@ -65,21 +65,26 @@ class Rotation:
     """Takes either kind of rotary embedding, or none, through `jit`."""
 
     tables: RotaryTables | None
+    positions: jax.Array | None  # `[B, T]`, where they differ from the tokens' places in a cache.
     formula: Rotary | None = static()
+    first_channel: int = static()  # Those before it are a latent cache's values, and do not turn.
 
     @classmethod
-    def of(cls, rotary: Rotary | RotaryTables | None) -> "Rotation":
-        return cls(None, rotary) if isinstance(rotary, Rotary) else cls(rotary, None)
+    def of(cls, rotary: Rotary | RotaryTables | None, first_channel: int = 0) -> "Rotation":
+        tables, formula = (None, rotary) if isinstance(rotary, Rotary) else (rotary, None)
+        return cls(tables, None, formula, first_channel)
 
     @property
     def embedding(self) -> Rotary | RotaryTables | None:
         return self.formula or self.tables
 
-    def apply(self, x: jax.Array, start: jax.Array) -> jax.Array:
-        """Rotates `x`, `[B, T, N, H]`, to the positions from `start`, `[B]`, on."""
+    def apply(self, x: jax.Array, places: jax.Array) -> jax.Array:
+        """Rotates `x`, `[B, T, N, H]`, to its `positions` or else to its `places`."""
         if self.embedding is None:
             return x
-        return rotate(x, start[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)[None], self.embedding)
+        positions = places if self.positions is None else self.positions
+        turned = rotate(x[..., self.first_channel :], positions, self.embedding)
+        return jnp.concatenate([x[..., : self.first_channel], turned], axis=-1)
 
 
 def rotate(x: jax.Array, positions: jax.Array, rotary: Rotary | RotaryTables) -> jax.Array:

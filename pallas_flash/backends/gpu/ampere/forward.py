@@ -52,11 +52,11 @@ def forward(problem: Problem, descales: Descales | None, tiles: ForwardTiles, ta
     schedule = schedule._replace(on_demand=False)
     shared = scratch(tiles, *problem.head_sizes, problem.key.dtype)
     size = {"blocks": grid.count_blocks(schedule), "warpgroups": tiles.warpgroups}
-    start = _Kernel.launcher(shared, problem, tiles, schedule, name="flash_forward_mma", **size)
+    start = Kernel.launcher(shared, problem, tiles, schedule, name="flash_forward_mma", **size)
     return forward_pass.run(start, problem, descales, tiles, schedule)
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """64 queries."""
 
     part: Index
@@ -68,7 +68,7 @@ type _State = tuple[list[Running], list[Array]]  # The softmax and the output of
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
+class Kernel(ForwardKernel[Scratch, ForwardTiles]):
     """Keys and values are loaded in turn, a group of copies to a block, `2 * stages - 1` groups ahead."""
 
     def run(self) -> None:
@@ -86,10 +86,10 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
 
         def visit(step: Array, state: _State) -> _State:
             slot = divide(step, stages)[1]
-            self.wait_for_next_block()  # These keys have arrived, and the values before them are used up.
+            self.wait_for_next_block(shared.keys[slot])  # The values before these keys are used up.
             self.load_values(work, step + stages - 1)
             products = mma.dot_each(queries, shared.keys[slot].columns(0, self.head_size).T)  # S = Q Kᵀ
-            self.wait_for_next_block()  # These values have arrived, and these keys are used up.
+            self.wait_for_next_block(shared.values[slot])  # These keys are used up.
             self.load_keys(work, step + stages)
             running, weights, outputs = self.weigh(tiles, step, products, state)
             values = shared.values[slot].columns(0, self.value_size)
@@ -105,7 +105,7 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
         return OnlineSoftmax(NarrowRows(), self.inputs.rules.unbounded)
 
     def weigh(
-        self, tiles: list[_Tile], step: Array, products: list[Array], state: _State
+        self, tiles: list[Tile], step: Array, products: list[Array], state: _State
     ) -> tuple[list[Running], list[Array], list[Array]]:
         """Returns the new state of each softmax, the weights, and the outputs so far at their new scale."""
         places = [self.locate(tile.work, step, tile.part) for tile in tiles]
@@ -113,14 +113,14 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
             masked_scores(t.work.rules, x, *at) for t, x, at in zip(tiles, products, places, strict=True)
         ]
         running, weights, rescales = zip(*map(self.softmax.update, state[0], scores), strict=True)
-        kept = [keep_wide(x).astype(self.inputs.key.dtype) for x in weights]
+        kept = [keep_wide(x).astype(self.shared.values.ref.dtype) for x in weights]
         return list(running), kept, list(map(self.rescale, state[1], rescales))
 
     def rescale(self, output: Array, factors: Array) -> Array:
         """Also by factors of 1: a branch to skip those keeps the softmax from overlapping `P V`."""
         return output * self.softmax.rows.spread(factors, output)
 
-    def load_queries(self, work: Work, part: Index) -> _Tile:
+    def load_queries(self, work: Work, part: Index) -> Tile:
         """They join the first group of copies."""
         target = self.shared.queries[part].columns(0, self.head_size)
         if self.inputs.descales is None:
@@ -128,7 +128,7 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
         else:
             work, narrowed = self.narrow_queries(work, part)
             mma.write(narrowed, target)
-        return _Tile(part, work, target)
+        return Tile(part, work, target)
 
     def load_keys(self, work: Work, step: Index) -> None:
         self._load(self.inputs.key, self.shared.keys, work, step)
@@ -144,11 +144,15 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
 
         cp_async.commit()
 
-    def wait_for_next_block(self) -> None:
+    def wait_for_next_block(self, block: Matrix) -> None:
         cp_async.wait(later=2 * self.tiles.stages - 2)
+        self.prepare(block)
         self.shared.barrier.sync()
 
-    def finish(self, tiles: list[_Tile], states: list[Running], sums: list[Array]) -> None:
+    def prepare(self, block: Matrix) -> None:
+        """A thread's own copies into the block have landed, and no other thread has seen them yet."""
+
+    def finish(self, tiles: list[Tile], states: list[Running], sums: list[Array]) -> None:
         outputs, softmax = [], self.softmax
         for (part, work, _), running, total in zip(tiles, states, sums, strict=True):
             normaliser, statistics = self.finish_softmax(softmax, running, work)
@@ -159,9 +163,9 @@ class _Kernel(ForwardKernel[Scratch, ForwardTiles]):
         for tile, output in zip(tiles, outputs, strict=True):
             self.store_float32(tile.work, tile.part, output)
 
-    def store(self, tiles: list[_Tile], outputs: list[Array]) -> None:
+    def store(self, tiles: list[Tile], outputs: list[Array]) -> None:
         through = [self.shared.queries[tile.part].columns(0, self.value_size) for tile in tiles]
-        self.wait_for_next_block()  # Where there were no keys to visit, the queries may still be arriving.
+        self.wait_for_next_block(through[0])  # With no keys to visit, the queries may still be arriving.
         for output, matrix in zip(outputs, through, strict=True):
             mma.write(output, matrix)
         self.shared.barrier.sync()  # Every warp has written its rows.

@@ -1,5 +1,6 @@
 """Handing tiles to persistent blocks, one block for each multiprocessor."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_flash.backends.gpu.ptx.assembly import INT, Ref, lane_index, ptx, uniform, with_twin
+from pallas_flash.backends.gpu.ptx.assembly import INT, Ref, lane_index, ptx, uniform, warp_index, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import Pipeline, divide
 from pallas_flash.backends.gpu.ptx.launch import block_index
 from pallas_flash.core.operands import pytree
@@ -102,23 +103,34 @@ class Queue:
     def lead[T](self, schedule: Schedule, counter: Ref, work: Callable[[Job, T], T], state: T) -> T:
         """The loader's loop over this block's jobs."""
 
+        return _run(schedule, functools.partial(self._draw, counter), work, state)
+
+    def lead_together[T](self, schedule: Any, counter: Ref, work: Callable[[Any, T], T], state: T) -> T:
+        """The same for a whole warpgroup that loads, and that counts among the readers."""
+
         def draw(number: Array) -> Array:
-            ticket = _increment(counter)
-            self.tickets[self.pipeline.acquire(number)] = ticket
-            self.pipeline.ready.arrive(number)
-            return ticket
+            @pl.when(warp_index() == 0)
+            def _() -> None:
+                self._draw(counter, number)
+
+            return self._receive(number)
 
         return _run(schedule, draw, work, state)
 
     def follow[T](self, schedule: Schedule, work: Callable[[Job, T], T], state: T) -> T:
         """A computing warpgroup's loop over the same jobs."""
+        return _run(schedule, self._receive, work, state)
 
-        def receive(number: Array) -> Array:
-            ticket = uniform(self.tickets[self.pipeline.wait(number)])
-            self.pipeline.release(number)
-            return ticket
+    def _draw(self, counter: Ref, number: Array) -> Array:
+        ticket = _increment(counter)
+        self.tickets[self.pipeline.acquire(number)] = ticket
+        self.pipeline.ready.arrive(number)
+        return ticket
 
-        return _run(schedule, receive, work, state)
+    def _receive(self, number: Array) -> Array:
+        ticket = uniform(self.tickets[self.pipeline.wait(number)])
+        self.pipeline.release(number)
+        return ticket
 
 
 def _run[T](schedule: Schedule, draw: Callable[[Array], Array], work: Callable[[Job, T], T], state: T) -> T:

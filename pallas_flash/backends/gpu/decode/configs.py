@@ -32,7 +32,7 @@ def converts_fp8(target: Target) -> bool:
 
 
 def choose_tiles(pages: Pages, target: Target) -> Tiles:
-    row_bytes = max(pages.keys.shape[-1], pages.values.shape[-1]) * pages.keys.dtype.itemsize
+    row_bytes = max(pages.head_sizes) * pages.keys.dtype.itemsize
     keys_per_warp = PAGE_UNIT * (2 if 2 * PAGE_UNIT * row_bytes <= SLOT_BYTES else 1)
     options = (Tiles(keys_per_warp, stages, converts_fp8(target)) for stages in range(STAGES, 0, -1))
     limit = max(SHARED_MEMORY, _available(target) // BLOCKS_PER_MULTIPROCESSOR - _RESERVED)
@@ -40,12 +40,12 @@ def choose_tiles(pages: Pages, target: Target) -> Tiles:
 
 
 def choose_split(call: Call, packing: Packing, tiles: Tiles, target: Target, batch_invariant: bool) -> Split:
-    sequences, pages = len(call.query), call.pages
+    sequences, pages = call.num_sequences, call.pages
     steps = pl.cdiv(pages.capacity, tiles.block_kv)
     if batch_invariant:
         size = FIXED_PART // tiles.block_kv * packing.num_tiles
         return FixedSplit(sequences, size, pl.cdiv(steps, size))
-    blocks = pages.keys.shape[2] * packing.num_tiles  # Of a worker.
+    blocks = pages.num_heads * packing.num_tiles  # Of a worker.
     fills_gpu = 10 * (target.multiprocessors % blocks) <= target.multiprocessors
     has_few_parts = sequences * blocks <= _FEW_PARTS * target.multiprocessors
     is_brief = sequences * steps * blocks <= _FEW_STEPS * target.multiprocessors

@@ -30,6 +30,15 @@ def widen(source: str, even: str, odd: str, dtype: Any, by_instruction: bool) ->
     return f"shl.b32 {even}, {source}, 8; {_move_bits(even, even, dtype)} {_move_bits(source, odd, dtype)}"
 
 
+def widen_in_order(source: str, low: str, high: str, dtype: Any, by_instruction: bool) -> str:
+    """Like `widen`, into the first two numbers and the last two."""
+    if by_instruction:
+        split = f".reg .b16 first, second; mov.b32 {{first, second}}, {source};"
+        return f"{{ {split} {_convert('first', low, dtype)} {_convert('second', high, dtype)} }}"
+    spread = f"prmt.b32 {low}, {source}, 0, 0x1100; prmt.b32 {high}, {source}, 0, 0x3322;"
+    return f"{spread} {_move_bits(low, low, dtype)} {_move_bits(high, high, dtype)}"
+
+
 def _convert(pair: str, target: str, dtype: Any) -> str:
     """Needs compute capability 8.9."""
     to_half = f"cvt.rn.f16x2.e4m3x2 {target}, {pair};"

@@ -19,7 +19,8 @@ from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.backends.gpu.common.tile import RegisterRows, masked_scores, zeros
 from pallas_flash.backends.gpu.decode import append, queries, requests, stream, warps
 from pallas_flash.backends.gpu.decode.append import Appendix
-from pallas_flash.backends.gpu.decode.merge import Partials, rebase
+from pallas_flash.backends.gpu.decode.merge import Partials, is_single, place_of, rebase
+from pallas_flash.backends.gpu.decode.requests import entry, within_page
 from pallas_flash.backends.gpu.decode.split import Part, Split
 from pallas_flash.backends.gpu.decode.stream import Run, Stream
 from pallas_flash.backends.gpu.decode.warps import ROWS, THREADS, PackedTile, Packing
@@ -53,8 +54,7 @@ class Scratch(NamedTuple):
 
 def scratch(tiles: Tiles, pages: Pages, query_dtype: Any = jnp.bfloat16) -> Scratch:
     keys, values = (
-        stream.declare(tiles.stages, tiles.keys_per_warp, x.shape[-1], x.dtype)
-        for x in (pages.keys, pages.values)
+        stream.declare(tiles.stages, tiles.keys_per_warp, size, pages.keys.dtype) for size in pages.head_sizes
     )
     return Scratch(keys, values, queries.declare(pages.keys.shape[-1], query_dtype))
 
@@ -66,14 +66,23 @@ class Call(NamedTuple):
     request: Request | None = None  # Over a cache, it gives the band its offset and lengths.
     appendix: Appendix | None = None
     search: requests.Search | None = None
+    # Of packed queries. The kernel then takes only those sequences whose band has exactly one query.
+    query_starts: Array | None = None
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.query) if self.query_starts is None else len(self.query_starts) - 1
+
+    @property
+    def packing(self) -> Packing:
+        _, num_queries, num_heads, _ = self.query.shape
+        return Packing(num_queries if self.query_starts is None else 1, num_heads // self.pages.num_heads)
 
 
 def attend_in_parts(call: Call, batch_shape: Shape, tiles: Tiles, split: Split) -> tuple[Partials, Pages]:
     """Also returns the pages, which hold the new tokens if there are any."""
     query, pages, rules = call[:3]
-    sequences, num_queries, num_heads, _ = query.shape
-    key_heads = pages.keys.shape[2]
-    packing = Packing(num_queries, num_heads // key_heads)
+    key_heads, packing = pages.num_heads, call.packing
     blocks = key_heads * packing.num_tiles  # Of each worker. Neighbours read neighbouring memory.
 
     def per_row(size: int) -> Any:
@@ -84,25 +93,23 @@ def attend_in_parts(call: Call, batch_shape: Shape, tiles: Tiles, split: Split) 
         tile, head = divide(block, key_heads)
         inputs = inputs._replace(pages=with_pools(inputs.pages, outputs[1]))
         state = _Block(*inputs, outputs[0], shared, batch_shape, tiles, packing, block, tile, head)
-        split.for_each_part(worker, state.count_steps, state.attend)
+        split.for_each_part(worker, state.count_steps, state.attend_if_own)
 
     def with_pools(pages: Pages, pools: Any) -> Pages:
         return dataclasses.replace(pages, **pools)
 
-    by_row = warps.keep_heads({name: getattr(rules, name) for name in ("masks", "features", "dropout")})
     written = {} if call.appendix is None else {"keys": pages.keys, "values": pages.values}
-    parts: Any = jax.ShapeDtypeStruct((sequences, blocks, 2), jnp.int32)
-    partials = Partials(per_row(round_up(pages.values.shape[-1], 16)), per_row(1), per_row(1), parts)
-    rules = dataclasses.replace(rules, **by_row)
-    inputs = call._replace(pages=with_pools(pages, dict.fromkeys(written)), rules=rules)
+    parts: Any = jax.ShapeDtypeStruct((call.num_sequences, blocks, 2), jnp.int32)
+    partials = Partials(per_row(round_up(pages.head_sizes[1], 16)), per_row(1), per_row(1), parts)
+    inputs = call._replace(pages=with_pools(pages, dict.fromkeys(written)), rules=warps.keep_heads(rules))
     shared, grid = scratch(tiles, pages, query.dtype), {"blocks": split.workers * blocks, "warpgroups": 1}
     partials, written = launch(
-        kernel, inputs, (partials, _apart(written)), shared, name="flash_decode", **grid
+        kernel, inputs, (partials, apart(written)), shared, name="flash_decode", **grid
     )
-    return partials, with_pools(pages, _apart(written))
+    return partials, with_pools(pages, apart(written))
 
 
-def _apart[T](pools: T) -> T:
+def apart[T](pools: T) -> T:
     """Keeps a slice of a stack, as in a scan over layers, from being fused with the kernel.
 
     XLA would read the slice from one stack and write it to another, though the kernel updates it in place.
@@ -121,6 +128,7 @@ class _Block:
     request: Request | None
     appendix: Appendix | None
     search: requests.Search | None
+    query_starts: Ref | None
     partials: Partials
     shared: Scratch
     batch_shape: Shape
@@ -132,9 +140,13 @@ class _Block:
 
     def count_steps(self, sequence: Array) -> Array:
         """Without the search, a sequence that lacks a page gets steps too. It reads nothing in them."""
-        start, stop = self.span(self.rules_of(sequence, None)[0])
-        size = self.tiles.block_kv
-        return jnp.where(start < stop, divide(stop - (start & -PAGE_UNIT) + size - 1, size)[0], 0)
+        rules, size = self.rules_of(sequence, None)[0], self.tiles.block_kv
+        start, stop = self.span(rules)
+        steps = jnp.where(start < stop, divide(stop - (start & -PAGE_UNIT) + size - 1, size)[0], 0)
+        return steps if self.query_starts is None else jnp.where(is_single(rules), steps, -1)
+
+    def attend_if_own(self, part: Part) -> None:
+        pl.when(self.query_starts is None or part.stop >= 0)(lambda: self.attend(part))
 
     def rules_of(self, sequence: Array, search: requests.Search | None) -> tuple[Rules, Array | float]:
         """Also returns the number that the sequence's output starts from."""
@@ -152,19 +164,19 @@ class _Block:
         rules, poison = self.rules_of(part.sequence, self.search)
         softmax = OnlineSoftmax(RegisterRows(), rules.unbounded)
         keys, values = (
-            Stream(source, self.head, slots, self.tiles.converts_fp8)
-            for source, slots in zip((self.pages.keys, self.pages.values), self.shared[:2], strict=True)
+            Stream(side.pool, side.head(self.head), side.size, slots, self.tiles.converts_fp8)
+            for side, slots in zip(self.pages.sides, self.shared[:2], strict=True)
         )
         start, stop = self.span(rules)
         origin = (start & -PAGE_UNIT) + part.start * size
         count = jnp.maximum(jnp.minimum(stop, origin + (part.stop - part.start) * size) - start, 0)
 
         def look_up(step: Any) -> list[Array]:
-            return [self.entry(part.sequence, token) for token in self.runs(origin + step * size)]
+            return [entry(self.pages, part.sequence, token) for token in self.runs(origin + step * size)]
 
         def load(which: Stream, step: Any, entries: list[Array]) -> None:
-            places = zip(entries, self.runs(origin + step * size), strict=True)
-            runs = [Run(self.pages.clamp(entry), self.within_page(at), at - start) for entry, at in places]
+            places, pages = zip(entries, self.runs(origin + step * size), strict=True), self.pages
+            runs = [Run(pages.clamp(page), within_page(pages, at), at - start) for page, at in places]
             which.load(divide(step, stages)[1], runs, count)
 
         def visit(step: Array, state: _State) -> _State:
@@ -200,7 +212,8 @@ class _Block:
 
         @pl.loop(jnp.maximum(start, first_new), stop)
         def _(position: Array) -> None:
-            target = self.pages.clamp(self.entry(sequence, position)), self.within_page(position), self.head
+            page = self.pages.clamp(entry(self.pages, sequence, position))
+            target = page, within_page(self.pages, position), self.head
             appendix.write((sequence, position - first_new, self.head), position, self.pages, target)
 
         append.publish()
@@ -210,23 +223,14 @@ class _Block:
         first = key_start + warps.own_warp() * self.tiles.keys_per_warp
         return [first + offset for offset in range(0, self.tiles.keys_per_warp, PAGE_UNIT)]
 
-    def entry(self, sequence: Array, token: Array) -> Array:
-        table = self.pages.table
-        if table is None:
-            return sequence
-        place = divide(token, self.pages.page_size)[0]
-        return Plane(table).take(sequence, jnp.minimum(place, table.shape[1] - 1))
-
-    def within_page(self, token: Array) -> Array:
-        return token if self.pages.table is None else divide(token, self.pages.page_size)[1]
-
     def load_query(self, sequence: Array, keys: Stream, first_position: Any) -> Array:
         size, rotator = self.query.shape[-1], None if self.appendix is None else self.appendix.rotator
         num_rows, prepared = min(ROWS, self.packing.num_rows), []
         for row, first in itertools.product(range(num_rows), range(0, keys.width, THREADS)):
             token, head = self.packing.unpack(self.tile, jnp.int32(row))
+            place = place_of(self.query_starts, sequence, token)
             channel = keys.channel(first + warps.own_thread())
-            read = functools.partial(Plane(self.query).take, sequence, token, self.first_head + head)
+            read = functools.partial(Plane(self.query).take, *place, self.first_head + head)
             inside = jnp.minimum(channel, size - 1)
             values = read(inside) if rotator is None else rotator.apply(read, inside, first_position + token)
             prepared.append((jnp.where(channel < size, values, 0), self.shared.queries, row, first))
@@ -241,7 +245,7 @@ class _Block:
             self.tile, key_start, count, (False, True), packing=packing, first_head=self.first_head
         )
         is_covered = rules.band.covers(*packing.tokens(self.tile), key_start, key_start + self.tiles.block_kv)
-        return tile, ~is_covered | bool(rules.masks)
+        return tile, ~is_covered | rules.masks_may_hide(key_start + self.tiles.block_kv)
 
     def store(self, part: Part, running: Running, output: Array, rules: Rules) -> None:
         """Joins the four warps' results, and leaves them in the part's slot."""

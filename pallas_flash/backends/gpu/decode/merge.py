@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.common.operands import Plane
-from pallas_flash.backends.gpu.decode.warps import ROWS, THREADS, own_thread, store_channels
+from pallas_flash.backends.gpu.decode.warps import ROWS, THREADS, Packing, own_thread, store_channels
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.barriers import divide
 from pallas_flash.backends.gpu.ptx.launch import block_index, launch
@@ -18,6 +19,7 @@ from pallas_flash.core.numerics import softmax
 from pallas_flash.core.numerics.softmax import OnlineSoftmax, Running, SummedRows
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.problem import Result, Rules, Statistics
+from pallas_flash.core.tile import Index
 
 # Parts whose loads are in flight together. With few, a block needs few registers, and many run side by side.
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 36
@@ -32,49 +34,94 @@ class Partials(NamedTuple):
     parts: Ref  # `[sequences, blocks of a worker, 2]`: the first slot, and the number of parts.
 
 
+class Parts(NamedTuple):
+    """Where the parts of one row lie in the `Partials`."""
+
+    first_slot: Array
+    count: Array  # type: ignore[assignment]
+    block: Array
+    row: Array
+
+
 def rebase(maximum: Array, joint_maximum: Array, rules: Rules) -> Array:
     return softmax.rebase(maximum, joint_maximum, rules.factors[-1], rules.unbounded)
+
+
+def is_single(rules: Rules) -> Array:
+    """Whether a packed sequence is the decode kernel's."""
+    return jnp.int32(rules.band.query_limit) == 1
+
+
+def place_of(query_starts: Ref | None, sequence: Array, token: Index) -> tuple[Index, Index]:
+    """Of a sequence's token, on the first two axes of the queries."""
+    return (sequence, token) if query_starts is None else (0, query_starts[sequence] + token)
+
+
+def declare_result(like: Any, rules: Rules, with_statistics: bool = True) -> Result:
+    """`like` describes the output."""
+    sequences, num_queries, num_heads, _ = like.shape
+    rows = jax.ShapeDtypeStruct((sequences, num_heads, num_queries), jnp.float32)
+    return Result(like, Statistics.declare(rows, rules) if with_statistics else None)  # type: ignore[arg-type]
 
 
 def merge(
     partials: Partials,
     rules: Rules,
     batch_shape: Shape,
-    key_heads: int,
-    like: jax.ShapeDtypeStruct,
+    packing: Packing,
+    query_starts: Array | None,
+    into: Result,
     column_of: Callable[[Array], Array],
 ) -> Result:
-    """`like` describes the output. `column_of` gives the place of a channel in the partial outputs."""
-    sequences, num_queries, num_heads, size = like.shape
-    group_size = num_heads // key_heads
+    """Of packed queries it writes only some rows. `column_of` finds a channel in the partial outputs."""
+    sequences, num_queries, num_heads = len(partials.parts), packing.num_queries, into.output.shape[2]
+    group_size, at_once = packing.group_size, len(partials.maxima) // sequences
 
-    def kernel(inputs: tuple[Partials, Rules], result: Result, _: Any) -> None:
-        rest, head = divide(block_index(), num_heads)
+    def kernel(inputs: tuple[Partials, Rules, Ref | None], result: Result, _: Any) -> None:
+        (partials, rules, query_starts), (rest, head) = inputs, divide(block_index(), num_heads)
         sequence, token = divide(rest, num_queries)
         key_head, member = divide(head, group_size)
         tile, row = divide(token * group_size + member, ROWS)
-        rules = operands.select(inputs[1], batch_shape, sequence, head)
-        channels = [first + own_thread() for first in range(0, size, THREADS)]
-        columns = [column_of(jnp.minimum(channel, size - 1)) for channel in channels]
-        running, outputs = _join(inputs[0], sequence, tile * key_heads + key_head, row, columns, rules)
-        online = OnlineSoftmax(SummedRows(), rules.unbounded)  # type: ignore[arg-type]
-        normaliser, statistics = online.finish(running, rules)
-        for first, output in zip(range(0, size, THREADS), outputs, strict=True):
-            store_channels(output * normaliser, result.output.at[sequence, token, head], first)
-        for ref, value in zip(*map(jax.tree.leaves, (result.statistics, statistics)), strict=True):
-            ref[sequence, head, token] = value
+        rules = operands.select(rules, batch_shape, sequence, head)
 
-    rows: Any = jax.ShapeDtypeStruct((sequences, num_heads, num_queries), jnp.float32)
-    result = Result(like, Statistics.declare(rows, rules))  # type: ignore[arg-type]
+        @pl.when(query_starts is None or is_single(rules))
+        def _() -> None:
+            block = tile * (num_heads // group_size) + key_head
+            parts = Parts(partials.parts[sequence, block, 0], partials.parts[sequence, block, 1], block, row)
+            place = *place_of(query_starts, sequence, token), head
+            merge_row(partials, parts, at_once, rules, result, place, column_of)
+
     grid = {"blocks": sequences * num_queries * num_heads, "warpgroups": 1}
-    return launch(kernel, (partials, rules), result, (), name="flash_decode_merge", **grid)
+    return launch(kernel, (partials, rules, query_starts), into, (), name="flash_decode_merge", **grid)
+
+
+def merge_row(
+    partials: Partials,
+    parts: Parts,
+    usual_count: int,
+    rules: Rules,
+    result: Result,
+    place: tuple[Index, Index, Index],
+    column_of: Callable[[Array], Array] = lambda channel: channel,
+) -> None:
+    """Writes the row of a (sequence, token, head), from a whole block."""
+    (sequence, token, head), size = place, result.output.shape[-1]
+    channels = [first + own_thread() for first in range(0, size, THREADS)]
+    columns = [column_of(jnp.minimum(channel, size - 1)) for channel in channels]
+    at_once = min(max(usual_count, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    running, outputs = _join(partials, parts, at_once, columns, rules)
+    online = OnlineSoftmax(SummedRows(), rules.unbounded)  # type: ignore[arg-type]
+    normaliser, statistics = online.finish(running, rules)
+    for first, output in zip(range(0, size, THREADS), outputs, strict=True):
+        store_channels(output * normaliser, result.output.at[place], first)
+    for ref, value in zip(*map(jax.tree.leaves, (result.statistics, statistics)), strict=False):
+        ref[sequence, head, token] = value
 
 
 def _join(
-    partials: Partials, sequence: Array, block: Array, row: Array, columns: list[Array], rules: Rules
+    partials: Partials, parts: Parts, at_once: int, columns: list[Array], rules: Rules
 ) -> tuple[Running, list[Array]]:
-    first, count = partials.parts[sequence, block, 0], partials.parts[sequence, block, 1]
-    at_once = min(max(partials.maxima.shape[0] // partials.parts.shape[0], _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    first, count, block, row = parts
 
     def add_parts(group: Array, state: tuple[Running, list[Array]]) -> tuple[Running, list[Array]]:
         running, outputs = state

@@ -32,7 +32,7 @@ class EvenSplit(NamedTuple):
     """Lays all sequences end to end, by their traced lengths, and gives each worker an equal share.
 
     A sequence counts for one more step than it has. That pays for starting on it, and gives an empty one an
-    owner.
+    owner. One with -1 steps is left to another kernel, and counts for nothing.
     """
 
     sequences: int

@@ -53,6 +53,7 @@ class Stream:
 
     source: Ref  # [pages, page size, heads, size]
     head: Index
+    size: int  # The leading channels that are read.
     slots: Ref  # From `declare`.
     converts_fp8: bool  # Whether the GPU has an instruction for that.
 
@@ -63,7 +64,7 @@ class Stream:
     @property
     def width(self) -> int:
         """The head size, as the matmuls take it."""
-        return round_up(self.source.shape[-1], 16)
+        return round_up(self.size, 16)
 
     @property
     def weight_dtype(self) -> Any:
@@ -82,8 +83,8 @@ class Stream:
             is_wanted = (places >= 0) & (places < count)
             rows = lax.cond(
                 is_wanted.any(),
-                lambda: self.source[page, pl.ds(first, size), self.head, :].astype(jnp.float32),
-                lambda: jnp.zeros((size, self.source.shape[-1]), jnp.float32),
+                lambda: self.source[page, pl.ds(first, size), self.head, : self.size].astype(jnp.float32),
+                lambda: jnp.zeros((size, self.size), jnp.float32),
             )
             # The hardware would read elsewhere; here a token outside the page gives NaN.
             return jnp.where(is_wanted, rows.at[offset - first + jnp.arange(PAGE_UNIT)].get(mode="fill"), 0)
@@ -103,7 +104,7 @@ class Stream:
                 source=self.source,
                 page=run.page,
                 token=run.offset + row,
-                byte=self.head * self._row_bytes + 16 * piece,
+                byte=self.head * self._head_bytes + 16 * piece,
                 piece=piece,
                 place=run.place + row,
                 count=count,
@@ -114,7 +115,7 @@ class Stream:
     def _copy_text(self) -> str:
         """An instruction copies 128 bytes of each of four tokens."""
         _, page_size, heads, _ = self.source.shape
-        stride = heads * self._row_bytes
+        stride = heads * self._head_bytes
         lines = [
             ".reg .pred outside; .reg .b32 place, to; .reg .b64 first, at;",
             f"cvt.s64.s32 at, $token; mad.wide.s32 at, $page, {page_size}, at;",
@@ -198,6 +199,10 @@ class Stream:
 
     @property
     def _row_bytes(self) -> int:
+        return self.size * self.source.dtype.itemsize
+
+    @property
+    def _head_bytes(self) -> int:
         return self.source.shape[-1] * self.source.dtype.itemsize
 
     @property

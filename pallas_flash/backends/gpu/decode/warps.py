@@ -17,6 +17,7 @@ from pallas_flash.backends.gpu.common.tile import RegisterTile
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, lane_index, ptx, warp_index, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import WARPS
 from pallas_flash.core.operands import map_operands
+from pallas_flash.core.problem import Rules
 from pallas_flash.core.tile import Index, Positions
 
 ROWS = TILE_ROWS // WARPS
@@ -98,22 +99,30 @@ class PackedTile(RegisterTile):
     packing: Packing
     first_head: Index
 
+    def unpack(self) -> tuple[Array, Array]:
+        """The token of each score, and its head within the group."""
+        return self.packing.unpack(self.query_start, coordinates(self.num_columns)[0])
+
     def positions(self) -> tuple[Positions, Positions]:
         rows, columns = coordinates(self.num_columns)
         tokens, _ = self.packing.unpack(self.query_start, rows)
         return Positions(0, tokens), Positions(self.key_start, columns + (rows >> 4) * self.num_columns)
 
     def _take(self, plane: Plane) -> Array:
-        _, heads = self.packing.unpack(self.query_start, coordinates(self.num_columns)[0])
-        queries, keys = self.positions()
+        (_, heads), (queries, keys) = self.unpack(), self.positions()
         indices = self.first_head + heads, queries.indices(), jnp.minimum(keys.indices(), plane.shape[-1] - 1)
         used = zip(indices[-len(plane.shape) :], plane.shape, strict=True)
         return plane.take(*(index if size > 1 else 0 for index, size in used))
 
 
-def keep_heads[T](tree: T) -> T:
-    """Hides the head axis of operands from `operands.select`, since a tile's rows differ in their head."""
-    return map_operands(lambda x: x[..., None, :, :, :] if x.shape[-3] > 1 else x, tree)
+def keep_heads(rules: Rules, *more: str) -> Rules:
+    """Hides the head axis from `operands.select`, in the operands that a tile reads and in `more` fields.
+
+    A tile's rows differ in their head.
+    """
+    fields = {name: getattr(rules, name) for name in ("masks", "features", "dropout", *more)}
+    hidden = map_operands(lambda x: x[..., None, :, :, :] if x.shape[-3] > 1 else x, fields)
+    return dataclasses.replace(rules, **hidden)
 
 
 def _across_twin(reduce: Callable[..., Array]) -> Callable[[Array, Array], Array]:

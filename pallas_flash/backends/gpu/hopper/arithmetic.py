@@ -99,7 +99,7 @@ class SixteenBits(Arithmetic[Array]):
         return work.rules, None
 
     def round(self, weights: Array) -> Array:
-        return weights.astype(self.kernel.inputs.key.dtype)
+        return weights.astype(self.kernel.shared.values.ref.dtype)
 
     def no_output(self, value_descale: None) -> Array:
         return zeros(self.value_size)

@@ -1,0 +1,105 @@
+"""Attention of any number of queries over a cache, packed or padded, in 16 bits or FP8.
+
+These are the forward kernels of each family, with the heads of a group packed into rows and with gathered keys.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_flash.backends.gpu import decode
+from pallas_flash.backends.gpu.common.fused import LARGEST_HEAD
+from pallas_flash.backends.gpu.common.passes.forward_pass import Inputs
+from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
+from pallas_flash.backends.gpu.decode.configs import converts_fp8
+from pallas_flash.backends.gpu.decode.kernel import Call
+from pallas_flash.backends.gpu.decode.merge import Partials, declare_result
+from pallas_flash.backends.gpu.decode.warps import keep_heads
+from pallas_flash.backends.gpu.paged import configs, latent, plan
+from pallas_flash.backends.gpu.paged.append import write
+from pallas_flash.backends.gpu.paged.kernel import Layout, Outputs
+from pallas_flash.backends.gpu.paged.merge import merge
+from pallas_flash.backends.gpu.paged.plan import Division
+from pallas_flash.backends.gpu.ptx import private
+from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
+from pallas_flash.backends.gpu.ptx.launch import launch
+from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
+from pallas_flash.core.config import Target
+from pallas_flash.core.operands import Shape
+from pallas_flash.core.pages import Attended, CachedProblem, Pages
+from pallas_flash.core.problem import Result
+
+__all__ = ["attend_to_cache", "refusal", "write"]
+
+
+def refusal(problem: CachedProblem, backend: str) -> str | None:
+    """Why kernels cannot read this cache where it lies. Converting or padding would copy it every step."""
+    pages, dtype = problem.pages, problem.query.dtype
+    stored, sizes = pages.keys.dtype, pages.head_sizes
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it reads a cache under bfloat16 and float16 queries, and query is {dtype}"
+    if stored not in (dtype, jnp.float8_e4m3fn):
+        return f"it needs a cache of query's dtype {dtype} or float8_e4m3fn, and got {stored}"
+    if any(size % (multiple := 16 // stored.itemsize) for size in sizes):
+        return f"it reads a {stored} cache whose head sizes are multiples of {multiple}, not {sizes}"
+    if max(sizes) > LARGEST_HEAD and not (backend == "hopper" and _is_wide_latent(pages)):
+        return (
+            f"it takes head sizes up to {LARGEST_HEAD} or, on hopper, latent heads up to {latent.LARGEST_HEAD} "
+            f"with {PANEL + 8} to {latent.LARGEST_VALUES} values, and the head sizes are {sizes}"
+        )
+    return None
+
+
+def _is_wide_latent(pages: Pages) -> bool:
+    has_two_halves = PANEL < (pages.latent_size or 0) <= latent.LARGEST_VALUES
+    return has_two_halves and pages.head_sizes[0] <= latent.LARGEST_HEAD
+
+
+def leaves_singles(problem: CachedProblem, backend: str) -> bool:
+    """Whether the decode kernel takes the packed sequences that have one query. It divides them by the batch."""
+    return problem.query_starts is not None and decode.reads(problem.pages) and not problem.batch_invariant
+
+
+def attend_to_cache(problem: CachedProblem, backend: str, target: Target) -> Attended:
+    call = Call(problem.query, problem.pages, problem.placed_rules, query_starts=problem.query_starts)
+    choice, leaves = configs.choose(call, backend, target), leaves_singles(problem, backend)
+    division = Division.of(call, choice.tiles.block_q, choice.at_once, not problem.batch_invariant, leaves)
+    result = _run(call, (call.num_sequences,), choice, division, problem.returns_residual, target)
+    return Attended.of(decode.attend_to_singles(call, result, target) if leaves else result, problem)
+
+
+def _run(
+    call: Call,
+    batch_shape: Shape,
+    choice: configs.Choice,
+    division: Division,
+    with_statistics: bool,
+    target: Target,
+) -> Result:
+    query, pages, rules = call.query, call.pages, rules_for_kernel(call.rules, batch_shape)
+    jobs, value_size = plan.make(call, division), pages.head_sizes[1]
+
+    def per_row(size: int) -> Any:
+        shape = division.num_slots, division.block_q // TILE_ROWS, TILE_ROWS, size
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    def kernel(*refs: Any) -> None:
+        choice.kernel(*refs, choice.tiles, division, batch_shape).run()
+
+    layout = Layout(pages, call.query_starts, jobs, converts_fp8(target))
+    inputs = Inputs(query, None, None, keep_heads(rules, "sinks"), None, None, own=layout)
+    like = jax.ShapeDtypeStruct((*query.shape[:-1], value_size), query.dtype)
+    outputs = Outputs(
+        declare_result(like, rules, with_statistics),
+        Partials(per_row(round_up(value_size, 16)), per_row(1), per_row(1), None)
+        if division.num_slots
+        else None,
+        jnp.zeros((1,), jnp.int32) if choice.is_persistent else None,
+    )
+    blocks = min(division.most_jobs, division.at_once) if choice.is_persistent else division.most_jobs
+    grid = {"blocks": 1 if private.is_interpreting() else blocks, "warpgroups": choice.warpgroups}
+    result, partials, _ = launch(kernel, inputs, outputs, choice.scratch, name=choice.name, **grid)
+    rest = dataclasses.replace(rules, masks=())
+    return merge(result, partials, jobs, call.query_starts, rest, batch_shape, division)

@@ -1,0 +1,70 @@
+"""Which paged kernel runs a call, and with which tiles."""
+
+from typing import Any, NamedTuple
+
+from pallas_flash.backends.gpu.ampere import tiles as ampere_tiles
+from pallas_flash.backends.gpu.ampere.configs import table_for
+from pallas_flash.backends.gpu.common.fused import LARGEST_HEAD
+from pallas_flash.backends.gpu.decode.kernel import Call
+from pallas_flash.backends.gpu.hopper.configs import SHARED_MEMORY
+from pallas_flash.backends.gpu.hopper.tiles import ForwardTiles
+from pallas_flash.backends.gpu.paged import ampere, hopper, latent
+from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
+from pallas_flash.backends.gpu.ptx.launch import shared_bytes
+from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
+from pallas_flash.core.config import Target
+from pallas_flash.core.problem import Kind
+
+_INTERPRETED_MULTIPROCESSORS = 8  # Few, so that a small call has both whole and split tiles.
+_HOPPER_BLOCK_KV = {64: 128, 128: 128, 192: 64, 256: 64}  # By head size.
+
+
+class Choice(NamedTuple):
+    name: str
+    kernel: Any
+    tiles: Any
+    scratch: Any
+    warpgroups: int  # To launch.
+    at_once: int  # The jobs that the GPU runs side by side.
+    is_persistent: bool  # Whether a block draws jobs from a counter, or has one.
+
+
+def choose(call: Call, backend: str, target: Target) -> Choice:
+    """The tiles depend on the size of the batch only if it is packed into fewer than 65 rows."""
+    pages, dtype = call.pages, call.query.dtype
+    count = _INTERPRETED_MULTIPROCESSORS if target.compute_capability is None else target.multiprocessors
+    if max(pages.head_sizes) > LARGEST_HEAD:
+        wide = latent.Tiles()
+        return Choice("flash_latent", latent.Kernel, wide, latent.scratch(wide, pages, dtype), 3, count, True)
+    is_short = call.query.shape[1] * call.packing.group_size <= TILE_ROWS
+    if backend == "hopper":
+        tiles: Any = _hopper_tiles(call, is_short)
+        scratch: Any = hopper.scratch(tiles, pages, dtype)
+        return Choice("flash_paged", hopper.Kernel, tiles, scratch, tiles.warpgroups + 1, count, True)
+    tiles = _ampere_tiles(call, is_short, target)
+    scratch, at_once = ampere.scratch(tiles, pages, dtype), 2 // tiles.warpgroups * count
+    return Choice("flash_paged_mma", ampere.Kernel, tiles, scratch, tiles.warpgroups, at_once, False)
+
+
+def _head_size(call: Call) -> int:
+    return round_up(max(call.pages.head_sizes), PANEL)
+
+
+def _hopper_tiles(call: Call, is_short: bool) -> ForwardTiles:
+    """FP8 spends a while in its slot being widened, so it needs a third stage more than a second of queries."""
+    tiles = ForwardTiles(TILE_ROWS if is_short else 2 * TILE_ROWS, _HOPPER_BLOCK_KV[_head_size(call)])
+    deep = [
+        tiles._replace(stages=3),
+        *[tiles._replace(stages=3, query_stages=1)] * (call.pages.keys.dtype.itemsize == 1),
+    ]
+    options = [*deep, tiles, tiles._replace(query_stages=1)]
+    return next(
+        x for x in options if shared_bytes(hopper.scratch(x, call.pages, call.query.dtype)) <= SHARED_MEMORY
+    )
+
+
+def _ampere_tiles(call: Call, is_short: bool, target: Target) -> ampere_tiles.ForwardTiles:
+    tiles = table_for(target).rows[_head_size(call), call.rules.kind is not Kind.PLAIN].forward
+    if not is_short:
+        return tiles
+    return ampere_tiles.ForwardTiles(TILE_ROWS, 64 if _head_size(call) <= 128 else 32, 1, stages=2)

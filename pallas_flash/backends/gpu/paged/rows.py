@@ -1,0 +1,197 @@
+"""Gathering scattered rows of an array into a matrix in shared memory, and scattering them back.
+
+A warpgroup moves a matrix together. Each warp has a quarter of its rows, and each lane holds the *place* of one
+of those: its index over all axes of the array but the last, or -1 for none. In the interpreter, places are a
+vector over all rows. A thread copies 16 bytes at a time, so pages may have any size.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_flash.backends.gpu.decode import fp8
+from pallas_flash.backends.gpu.ptx.assembly import (
+    TILE_ROWS,
+    Ref,
+    lane_index,
+    nothing,
+    ptx,
+    warp_index,
+    with_twin,
+)
+from pallas_flash.backends.gpu.ptx.barriers import WARPS, Barriers, unravel
+from pallas_flash.backends.gpu.ptx.shared import ROW_BYTES, Matrix
+from pallas_flash.core.tile import Index
+
+MOST_ROWS = 32 * WARPS
+_ROWS_AT_ONCE = 4  # Of a warp: eight lanes have 128 bytes of each.
+
+
+class Rows(NamedTuple):
+    ref: Ref
+    places: Array
+    size: int  # The leading channels that are moved.
+
+    @property
+    def stride(self) -> int:
+        return self.ref.shape[-1] * self.ref.dtype.itemsize
+
+    @property
+    def num_bytes(self) -> int:
+        return self.size * self.ref.dtype.itemsize
+
+
+@with_twin(jnp.arange)
+def own(num_rows: int) -> Array:
+    """The row of a matrix whose place the calling lane holds."""
+    assert num_rows <= MOST_ROWS and num_rows % (WARPS * _ROWS_AT_ONCE) == 0
+    return num_rows // WARPS * warp_index() + jnp.minimum(lane_index(), num_rows // WARPS - 1)
+
+
+def _gather_twin(source: Rows, target: Matrix) -> None:
+    array = source.ref[...].reshape(-1, source.ref.shape[-1])
+    # The hardware would read elsewhere; here a place outside the array gives NaN.
+    values = array.at[source.places].get(mode="fill")[:, : source.size].astype(jnp.float32)
+    values = jnp.where(source.places[:, None] >= 0, values, 0)
+    target.write(jnp.pad(values, [(0, 0), (0, target.num_columns - source.size)]))
+
+
+@with_twin(_gather_twin)
+def gather(source: Rows, target: Matrix) -> None:
+    """Starts the copies. Rows with no place become zeros. FP8 has to be `widen`ed once it has landed."""
+    is_fp8 = source.ref.dtype.itemsize == 1
+
+    def copy(shared: str, byte: int, is_whole: bool) -> str:
+        instruction = f"cp.async.cg.shared.global.L2::128B [{shared}], [at + {byte}], 16"
+        if is_whole:
+            return f"{instruction}, absent;"
+        if is_fp8:
+            return f"@exists {instruction}, absent;"
+        return f"not.pred idle, exists; or.pred idle, idle, absent; {instruction}, idle;"
+
+    _for_each_piece(copy, source, target)
+
+
+@with_twin(nothing)
+def widen(matrix: Matrix, size: int, by_instruction: bool) -> None:
+    """Turns the FP8 that the calling thread has gathered into the matrix's dtype, in place.
+
+    Its 16 bytes have landed in one half of the 32 that they become: the second half for the last four lanes of
+    a row, so that no two lanes meet in a bank.
+    """
+    lines = [".reg .pred exists, swaps; .reg .b32 to, other, x<4>, y<4>, z<8>; setp.ge.s32 swaps, $piece, 4;"]
+    for down in range(0, matrix.num_rows // WARPS, _ROWS_AT_ONCE):
+        lines.append(f"xor.b32 to, $shared, {16 * (down & 4)}; xor.b32 other, to, 16;")
+        for offset, _, pieces in _across(matrix, size, down, is_fp8=True):
+            guard = "" if pieces == 8 else "@exists "
+            lines.append(f"setp.lt.s32 exists, $piece, {pieces};")
+            lines.append(f"{guard}ld.shared.v4.b32 {{x0, x1, x2, x3}}, [to + {offset}];")
+            lines += [f"selp.b32 y{i}, x{i ^ 2}, x{i}, swaps;" for i in range(4)]
+            for i in range(4):
+                lines.append(
+                    fp8.widen_in_order(f"y{i}", f"z{2 * i}", f"z{2 * i + 1}", matrix.dtype, by_instruction)
+                )
+            lines.append(f"{guard}st.shared.v4.b32 [to + {offset}], {{z0, z1, z2, z3}};")
+            lines.append(f"{guard}st.shared.v4.b32 [other + {offset}], {{z4, z5, z6, z7}};")
+    ptx("\n".join(lines), shared=_first_piece(matrix, is_fp8=True), piece=lane_index() & 7)
+
+
+@with_twin(Barriers.arrive)
+def arrive_on_landing(barriers: Barriers, event: Index) -> None:
+    """A warpgroup's arrival, which counts only once all the copies that it has started have landed."""
+    text = "cp.async.mbarrier.arrive.shared::cta.b64 [$barrier]; bar.warp.sync 0xffffffff;"
+    ptx(text, barrier=barriers.address(event))
+    barriers.arrive(event)
+
+
+@with_twin(nothing)
+def prefetch(source: Rows, num_rows: int) -> None:
+    """Brings the rows into the L2 cache. Needs Hopper."""
+    text = f""".reg .pred p; .reg .b64 at; setp.lt.s32 p, $lane, {num_rows // WARPS};
+        setp.ge.and.s32 p, $places, 0, p; mad.wide.s32 at, $places, {source.stride}, $array;
+        @p cp.async.bulk.prefetch.L2.global [at], {source.num_bytes};"""
+    ptx(text, lane=lane_index(), places=source.places, array=source.ref)
+
+
+def _write_each(values: Array, ref: Ref, places: Array, *columns: Any) -> None:
+    """The rows that have a place come first."""
+
+    @pl.loop(0, (places >= 0).sum())
+    def _(row: Array) -> None:
+        leading = ref.shape[: len(ref.shape) - len(columns)]
+        ref[*unravel(places[row], leading), *columns] = values[row]
+
+
+def _scatter_twin(source: Matrix, target: Rows, column: int = 0) -> None:
+    _write_each(source.read()[:, : target.size], target.ref, target.places, pl.ds(column, target.size))
+
+
+@with_twin(_scatter_twin)
+def scatter(source: Matrix, target: Rows, column: int = 0) -> None:
+    """Copies the rows that have a place, to the array's channels from `column` on. Each warp wrote its own."""
+
+    def copy(shared: str, byte: int, is_whole: bool) -> str:
+        return f"""ld.shared.v4.b32 {{x0, x1, x2, x3}}, [{shared}];
+            not.pred idle, exists; or.pred idle, idle, absent;
+            @!idle st.global.v4.b32 [at + {2 * column + byte}], {{x0, x1, x2, x3}};"""
+
+    ptx("bar.warp.sync 0xffffffff;")
+    _for_each_piece(copy, target, source)
+    ptx("bar.warp.sync 0xffffffff;")  # All lanes have read the matrix.
+
+
+@with_twin(_write_each)
+def scatter_numbers(values: Array, ref: Ref, places: Array) -> None:
+    """Writes one float32 for each row of a tile. These places count over all axes of the array."""
+    lines = [".reg .pred p; .reg .b32 lane, place; .reg .b64 at;"]
+    for half in range(2):
+        lines.append(
+            f"add.s32 lane, $row, {8 * half}; shfl.sync.idx.b32 place, $places, lane, 31, 0xffffffff;"
+        )
+        lines.append("setp.ge.s32 p, place, 0; mad.wide.s32 at, place, 4, $array;")
+        lines.append(f"@p st.global.f32 [at], $values[{half}];")
+    assert values.shape == (TILE_ROWS,)
+    ptx("\n".join(lines), values=values, array=ref, places=places, row=lane_index() >> 2)
+
+
+def _for_each_piece(instruction: Any, rows: Rows, matrix: Matrix) -> None:
+    """Emits `instruction(address in the matrix, byte of the row, whether all eight lanes have a piece)`.
+
+    It may use the row's address (`at`), whether the row has no place (`absent`), and whether it is long enough
+    for this lane's piece (`exists`).
+    """
+    is_fp8 = rows.ref.dtype.itemsize == 1
+    lines = [
+        ".reg .pred absent, exists, idle; .reg .b32 lane, place, to, x<4>; .reg .b64 first, at;",
+        "mad.wide.s32 first, $piece, 16, $array;",
+    ]
+    for down in range(0, matrix.num_rows // WARPS, _ROWS_AT_ONCE):
+        lines.append(f"add.s32 lane, $row, {down}; shfl.sync.idx.b32 place, $places, lane, 31, 0xffffffff;")
+        lines.append(f"setp.lt.s32 absent, place, 0; mad.wide.s32 at, place, {rows.stride}, first;")
+        lines.append(f"xor.b32 to, $shared, {16 * (down & 4)};")  # The swizzle repeats every 8 rows.
+        for offset, byte, pieces in _across(matrix, rows.num_bytes, down, is_fp8):
+            lines.append(f"setp.lt.s32 exists, $piece, {pieces};")
+            lines.append(instruction(f"to + {offset}", byte, pieces == 8))
+    # The empty instruction keeps the compiler from holding on to these numbers through a whole kernel.
+    lane = ptx("", lane_index())
+    shared = _first_piece(matrix, is_fp8, lane)
+    ptx("\n".join(lines), array=rows.ref, places=rows.places, shared=shared, row=lane >> 3, piece=lane & 7)
+
+
+def _across(matrix: Matrix, num_bytes: int, down: int, is_fp8: bool) -> Iterator[tuple[int, int, int]]:
+    """For each 128 bytes of a row: its offset in the matrix, its first byte, and its pieces of 16."""
+    for number in range(math.ceil(num_bytes / ROW_BYTES)):
+        offset = down * ROW_BYTES + number * (2 if is_fp8 else 1) * matrix.panel_bytes
+        yield offset, number * ROW_BYTES, min((num_bytes - number * ROW_BYTES) // 16, 8)
+
+
+def _first_piece(matrix: Matrix, is_fp8: bool, lane: Array | None = None) -> Array:
+    """The address of the calling lane's. 128 bytes of FP8 spread over two panels."""
+    lane = lane_index() if lane is None else lane
+    row, piece = matrix.num_rows // WARPS * warp_index() + (lane >> 3), lane & 7
+    panel, piece = (piece >> 2, (2 * piece & 7) + (piece >> 2)) if is_fp8 else (0, piece)
+    return matrix.address + panel * matrix.panel_bytes + row * ROW_BYTES + 16 * (piece ^ (row & 7))
