@@ -1,4 +1,4 @@
-"""The suite "decode": attention over a cache, 32 query heads over 8 of size 128, in bfloat16."""
+"""The suite "decode": attention over a cache, in bfloat16, and the allocator of pages."""
 
 import contextlib
 import dataclasses
@@ -13,14 +13,18 @@ from pallas_flash.tools.workers import WorkerError
 
 Record = dict[str, Any]
 
-HEADS, KEY_HEADS, HEAD_SIZE = 32, 8, 128
 PEERS = ("cudnn", "fa3")
+ALLOCATOR_CALLS = ("reserve", "free")  # These are timed on the host.
 _COMPILE_SECONDS = 120
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One timed call. `call` is "cache", "step" (which rotates and appends too), "plain" or a peer."""
+    """One timed call.
+
+    `call` is "cache", "step" (which rotates and appends too), "ragged", "ragged step" (which appends too),
+    "plain", a peer, or the allocator's "reserve" or "free".
+    """
 
     shape: str
     label: str
@@ -32,10 +36,25 @@ class Entry:
     implementation: str = "pallas"
     batch_invariant: bool = False
     against: str = ""  # The label that it is compared with.
+    heads: int = 32
+    key_heads: int = 8
+    head_size: int = 128
+    latent: int = 0  # The channels of a latent cache's values.
+    new: tuple[int, ...] = ()  # Each sequence's queries, in a ragged call.
+    interleaved: bool = False
+    capacity: int = 0  # Of the page table, if that is more than the longest sequence needs.
+    tree: bool = False  # Whether the queries are a binary tree of guesses.
+    layers: int = 1  # That the allocator serves.
+    stacked: bool = False  # Whether those are one stacked cache.
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return self.new or (self.queries,) * len(self.lengths)
 
     @property
     def cache_bytes(self) -> int:
-        return 2 * sum(self.lengths) * KEY_HEADS * HEAD_SIZE * (2 if self.dtype == "bfloat16" else 1)
+        pools, itemsize = 1 if self.latent else 2, 2 if self.dtype == "bfloat16" else 1
+        return pools * sum(self.lengths) * self.key_heads * self.head_size * itemsize
 
 
 def entries(unit: int) -> list[Entry]:
@@ -71,12 +90,75 @@ def entries(unit: int) -> list[Entry]:
     ]
 
 
+def _compared(first: Entry, **others: dict[str, Any]) -> list[Entry]:
+    """`first`, and variants of it by their labels, in which an underscore stands for a space."""
+    labelled = ({"label": label.replace("_", " "), "against": first.label} | x for label, x in others.items())
+    return [first, *(dataclasses.replace(first, **changes) for changes in labelled)]
+
+
+def serving_entries(unit: int) -> list[Entry]:
+    """The steps of an engine. `unit` is 1024 tokens, or fewer for a CPU, whose batches shrink too."""
+
+    def batch(count: int, length: int) -> tuple[int, ...]:
+        return (length * unit,) * (count if unit == 1024 else min(count, 2))
+
+    def mixed(prompt: int, length: int, **more: Any) -> dict[str, Any]:
+        return {"lengths": (*decodes.lengths, length), "new": (*decodes.new, prompt), **more}
+
+    paged, ragged = {"page_size": min(64, unit)}, {"call": "ragged", "page_size": min(64, unit)}
+    guesses = Entry("8 guesses", "contiguous", batch(16, 8), queries=8)
+    narrow = Entry("head size 64", "contiguous", batch(32, 8), heads=64, head_size=64)
+    latent = Entry(
+        "latent", "128 heads", batch(64, 4), heads=128, key_heads=1, head_size=576, latent=512, **paged
+    )
+    decodes = Entry("mixed", "decodes alone", batch(128, 2), new=(1,) * len(batch(128, 2)), **ragged)
+    chunk = Entry("chunk at 30k", "bfloat16", batch(1, 32), queries=2 * unit, **paged)
+    few = Entry("one sequence", "16 tokens", batch(1, 32), queries=16, **paged)
+    chain = Entry("32 guesses", "chain", batch(32, 4), queries=32, capacity=128 * unit, **paged)
+    pools = Entry("pools", "two pools", batch(32, 4), new=(1,) * len(batch(32, 4)), **ragged)
+    allocator = Entry(
+        "allocator", "reserve", batch(256, 2), "reserve", page_size=16, capacity=32 * unit, layers=32
+    )
+    on_ampere = {"implementation": "ampere", "against": "ampere contiguous"}
+    return [
+        *_compared(guesses, dot_product_attention={"call": "plain"}, fa3={"call": "fa3"}),
+        *_compared(narrow, cudnn={"call": "cudnn"}, fa3={"call": "fa3"}),
+        *_compared(
+            latent, with_16_heads={"heads": 16}, FP8={"dtype": "float8_e4m3fn"}, with_4_tokens={"queries": 4}
+        ),
+        *_compared(
+            decodes,
+            cached_decodes_alone={"call": "cache", "new": ()},
+            cached_prompt_alone={"call": "cache", "new": (), "lengths": batch(1, 2), "queries": 2 * unit},
+            with_a_prompt_and_append=mixed(2 * unit, 2 * unit, call="ragged step"),
+            with_a_chunk=mixed(unit // 2, 2 * unit),
+        ),
+        *_compared(
+            chunk,
+            FP8={"dtype": "float8_e4m3fn"},
+            ragged={"call": "ragged", "new": (2 * unit,)},
+            ampere_contiguous=on_ampere | {"page_size": 0, "against": ""},
+            ampere_pages=on_ampere,
+        ),
+        *_compared(few, twice_as_many={"queries": 32}),
+        *_compared(chain, tree={"tree": True}),
+        *_compared(pools, interleaved={"interleaved": True}, cached={"call": "cache", "new": ()}),
+        *_compared(
+            allocator,
+            free={"call": "free"},
+            reserve_stacked={"stacked": True},
+            free_stacked={"call": "free", "stacked": True},
+        ),
+    ]
+
+
 def select(device: str, peers: list[str]) -> list[Entry]:
-    wanted = [e for e in entries(1024 if device == "gpu" else 16) if e.call not in PEERS or e.call in peers]
     if device == "gpu":
-        return wanted
-    few = [e for e in wanted if e.implementation == "pallas" and len(e.lengths) == 16]
-    return [dataclasses.replace(entry, implementation="xla") for entry in few]
+        found = entries(1024) + serving_entries(1024)
+    else:
+        few = [entry for entry in entries(16) if len(entry.lengths) == 16] + serving_entries(16)
+        found = [dataclasses.replace(e, implementation="xla") for e in few if e.implementation == "pallas"]
+    return [entry for entry in found if entry.call not in PEERS or entry.call in peers]
 
 
 def run(
@@ -127,7 +209,8 @@ def rows(records: list[Record]) -> list[list[str]]:
             table.append([*row, record["status"], "", record["reason"][:120]])
             continue
         time, other = record["microseconds"], times.get((record["shape"], record["against"]))
-        bandwidth = f"{record['cache_bytes'] / time / 1e3:.0f}" if record["queries"] == 1 else ""
+        streams = max(record.get("new") or [record["queries"]]) == 1 and record["call"] not in ALLOCATOR_CALLS
+        bandwidth = f"{record['cache_bytes'] / time / 1e3:.0f}" if streams else ""
         table.append(
             [*row, f"{time:.1f}", bandwidth, f"{other / time:.3f} of {record['against']}" if other else ""]
         )

@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import time
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 import pallas_flash
 from benchmarks.cases import Case
 from benchmarks.peers import jax_bench
-from benchmarks.suites.decode import HEAD_SIZE, HEADS, KEY_HEADS, Entry
+from benchmarks.suites.decode import ALLOCATOR_CALLS, Entry
 
 # Calls go round this many bytes of caches, and at least two caches, so that L2 serves none of them.
 _ROTATED_BYTES, _MOST_CACHES = 256 * 2**20, 16
@@ -27,15 +28,21 @@ class Bench(jax_bench.Bench):
         self._compiled: dict[Entry, tuple[jax.stages.Compiled, jax.stages.Compiled]] = {}
 
     def compile(self, entry: Entry) -> dict[str, Any]:
+        if entry.call in ALLOCATOR_CALLS:
+            return {}
         draw = (
             jax.jit(functools.partial(_draw, entry)).lower(self._seed).compile({"xla_gpu_autotune_level": 0})
         )
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), draw.out_info[0])
-        call = jax.jit(functools.partial(attend, entry), donate_argnums=1 if entry.call == "step" else ())
+        call = jax.jit(
+            functools.partial(attend, entry), donate_argnums=1 if entry.call.endswith("step") else ()
+        )
         self._compiled[entry] = draw, call.lower(*shapes).compile()
         return {}
 
     def measure(self, entry: Entry, repeats: int) -> dict[str, Any]:
+        if entry.call in ALLOCATOR_CALLS:
+            return _time_the_allocator(entry, repeats)
         draw, program = self._compiled.pop(entry)
         count = min(max(_ROTATED_BYTES // entry.cache_bytes, 2), _MOST_CACHES)
         inputs, expected = zip(*(draw(np.uint32(seed)) for seed in range(count)), strict=True)
@@ -58,83 +65,155 @@ class _Rotation(jax.stages.Wrapped):
         return output
 
 
-def attend(entry: Entry, tokens: tuple[jax.Array, ...], cache: Any) -> tuple[jax.Array, Any]:
-    query, ours = tokens[0], {"implementation": entry.implementation}
+def _time_the_allocator(entry: Entry, repeats: int) -> dict[str, Any]:
+    """The host's time for one call. Its error is the share of pages that are not where they should be."""
+    lengths, size = np.array(entry.lengths) - np.arange(len(entry.lengths)) % entry.page_size, entry.page_size
+    num_pages = int(lengths.sum()) // size + len(lengths) * (repeats + 4)
+    allocator = pallas_flash.PageAllocator(
+        num_pages=num_pages, page_size=size, batch_size=len(lengths), max_length=entry.capacity
+    )
+    caches: Any = [allocator.create_cache(1, 8) for _ in range(entry.layers)]
+    caches, timings = jax.tree.map(lambda *x: jnp.stack(x), *caches) if entry.stacked else caches, []
+    for step in range(repeats + 1):
+        lengths += 1
+        if entry.call == "free":
+            caches = allocator.reserve(caches, lengths)
+        jax.block_until_ready(caches)
+        start = time.perf_counter()
+        caches = allocator.free(caches, 0) if entry.call == "free" else allocator.reserve(caches, lengths)
+        timings += [{"host": 1e3 * (time.perf_counter() - start)}] * (step > 0)
+    held = (-(-lengths // size))[entry.call == "free" :].sum()
+    table = np.asarray(caches.page_table[-1] if entry.stacked else caches[-1].page_table)
+    return {"error": float(abs(len(np.unique(table[table >= 0])) - held) / held), "timings": timings}
+
+
+def attend(entry: Entry, tokens: tuple[Any, ...], cache: Any) -> tuple[jax.Array, Any]:
+    (query, key, value, tree), ours = tokens, {"implementation": entry.implementation}
     if entry.call == "step":
-        return pallas_flash.cached_attention(*tokens, cache, rotary=pallas_flash.Rotary(), **ours)
+        return pallas_flash.cached_attention(query, key, value, cache, rotary=pallas_flash.Rotary(), **ours)
     if entry.call == "cache":
         ours["batch_invariant"] = entry.batch_invariant
-        return pallas_flash.cached_attention(query, None, None, cache, **ours)[0], None
+        return pallas_flash.cached_attention(query, None, None, cache, tree_mask=tree, **ours)[0], None
+    if entry.call == "ragged":
+        return pallas_flash.ragged_paged_attention(query, *cache, **ours), None
+    if entry.call == "ragged step":
+        output, pages = pallas_flash.ragged_paged_attention(query, *cache, key=key, value=value, **ours)
+        return output, (pages, *cache[1:])
+    is_causal = entry.queries > 1
     if entry.call == "plain":
-        is_causal = entry.queries > 1
-        return pallas_flash.dot_product_attention(
-            query, cache.keys, cache.values, is_causal=is_causal, **ours
-        ), None
+        ours |= {"is_causal": is_causal, "query_offset": entry.lengths[0] - entry.queries if is_causal else 0}
+        return pallas_flash.dot_product_attention(query, cache.keys, cache.values, **ours), None
     if jax.default_backend() != "gpu":
         raise NotImplementedError("needs a GPU")
     if entry.call == "cudnn":
         return jax.nn.dot_product_attention(query, cache.keys, cache.values, implementation="cudnn"), None
     import flash_attn3_jax
 
-    splits = max(_MULTIPROCESSORS // (len(query) * KEY_HEADS), 1)
-    return flash_attn3_jax.flash_mha_with_kvcache(query, cache.keys, cache.values, num_splits=splits), None
+    theirs = {
+        "num_splits": max(_MULTIPROCESSORS // (len(query) * entry.key_heads), 1),
+        "is_causal": is_causal,
+    }
+    return flash_attn3_jax.flash_mha_with_kvcache(query, cache.keys, cache.values, **theirs), None
 
 
 def _draw(entry: Entry, seed: jax.Array) -> tuple[Any, jax.Array]:
     """The new tokens and the cache, and the right output at the places of `_sample`."""
-    rngs = iter(jax.random.split(jax.random.key(seed, impl="rbg"), 5))
+    rngs, size = iter(jax.random.split(jax.random.key(seed, impl="rbg"), 5)), entry.head_size
 
     def noise(*shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
-        return jax.random.uniform(next(rngs), (*shape, HEAD_SIZE), minval=-2, maxval=2).astype(dtype)
+        return jax.random.uniform(next(rngs), (*shape, size), minval=-2, maxval=2).astype(dtype)
 
     lengths, table = np.array(entry.lengths, np.int32), _shuffled_table(entry)
-    pool = table.max() + 1, entry.page_size or int(lengths.max()), KEY_HEADS
-    keys, values = noise(*pool, dtype=entry.dtype), noise(*pool, dtype=entry.dtype)
-    query, key, value = (noise(len(lengths), entry.queries, heads) for heads in (HEADS, KEY_HEADS, KEY_HEADS))
+    pool = table.max() + 1, entry.page_size or int(lengths.max()), entry.key_heads
+    keys = noise(*pool, dtype=entry.dtype)
+    values = keys if entry.latent else noise(*pool, dtype=entry.dtype)
+    rows = (sum(entry.new),) if entry.new else (len(lengths), entry.queries)
+    query, key, value = (noise(*rows, heads) for heads in (entry.heads, entry.key_heads, entry.key_heads))
     if entry.call == "step":  # Each timed call adds a token.
         lengths -= min(32, lengths.min() // 2)
-    scale, fields = 1.0, {"lengths": lengths}
-    if entry.dtype != "bfloat16":
-        scale = 0.75
-        fields |= {name: np.full(KEY_HEADS, scale, np.float32) for name in ("key_scale", "value_scale")}
-    if entry.page_size:
-        cache = pallas_flash.PagedKVCache(key_pages=keys, value_pages=values, page_table=table, **fields)
-    else:
-        cache = pallas_flash.KVCache(keys=keys, values=values, **fields)
+    tree, scale = (
+        _binary_tree(entry.queries) if entry.tree else None,
+        1.0 if entry.dtype == "bfloat16" else 0.75,
+    )
 
     def expected(sequence: int, token: int) -> jax.Array:
-        length = lengths[sequence] - (entry.queries - 1 - token)
+        first_row, first_new = sum(entry.counts[:sequence]), lengths[sequence] - entry.counts[sequence]
+        length, new_rows = first_new + token + 1, slice(first_row, first_row + token + 1)
         pages = table[sequence, : -(-length // pool[1])]
-        k, v = (x[pages, :, -1].reshape(-1, HEAD_SIZE)[:length].astype(jnp.float32) for x in (keys, values))
-        q, k, v = query[sequence, token, -1].astype(jnp.float32), scale * k, scale * v
+        k, v = (
+            scale * x[pages, :, -1].reshape(-1, size)[:length].astype(jnp.float32) for x in (keys, values)
+        )
+        q, new_k, new_v = (
+            x[..., -1, :].reshape(-1, size)[new_rows].astype(k.dtype) for x in (query, key, value)
+        )
         if entry.call == "step":
-            q, k = _rotated(q, length), jnp.vstack([k, _rotated(key[sequence, 0, -1], length)])
-            v = jnp.vstack([v, value[sequence, 0, -1]])
-        return (jax.nn.softmax((k * q).sum(1) * HEAD_SIZE**-0.5)[:, None] * v).sum(0)
+            q, k, v = (
+                _rotated(q[0], length)[None],
+                jnp.vstack([k, _rotated(new_k[0], length)]),
+                jnp.vstack([v, new_v]),
+            )
+        if entry.call == "ragged step":
+            k, v = jnp.vstack([k[:first_new], new_k]), jnp.vstack([v[:first_new], new_v])
+        is_seen = (
+            None if tree is None else np.concatenate([np.ones(first_new, bool), tree[token, : token + 1]])
+        )
+        weights = jax.nn.softmax((k * q[-1]).sum(1) * size**-0.5, where=is_seen)
+        return (weights[:, None] * v).sum(0)[: entry.latent or size]
 
-    return ((query, key, value), cache), jnp.stack([expected(*place) for place in _places(entry)])
+    inputs = (query, key, value, tree), _cache(entry, keys, values, lengths, table, scale)
+    return inputs, jnp.stack([expected(*place) for place in _places(entry)])
+
+
+def _cache(
+    entry: Entry, keys: jax.Array, values: jax.Array, lengths: np.ndarray, table: np.ndarray, scale: float
+) -> Any:
+    """For a ragged call, its arguments after the query."""
+    if entry.new:
+        pages = jnp.stack([keys, values], 3).reshape(*keys.shape[:2], -1, keys.shape[3])
+        return (
+            pages if entry.interleaved else (keys, values),
+            lengths,
+            table,
+            np.cumsum([0, *entry.new], dtype="i4"),
+        )
+    fields: dict[str, Any] = {"lengths": lengths, "value_dim": entry.latent or None}
+    if scale != 1:
+        names = ["key_scale"] if entry.latent else ["key_scale", "value_scale"]
+        fields |= {name: np.full(entry.key_heads, scale, np.float32) for name in names}
+    if not entry.page_size:
+        return pallas_flash.KVCache(keys=keys, values=values, **fields)
+    stored = None if entry.latent else values
+    return pallas_flash.PagedKVCache(key_pages=keys, value_pages=stored, page_table=table, **fields)
 
 
 def _shuffled_table(entry: Entry) -> np.ndarray:
     if not entry.page_size:
         return np.arange(len(entry.lengths))[:, None]
     counts = -(-np.array(entry.lengths) // entry.page_size)
-    table = np.full((len(counts), counts.max()), -1, np.int32)
-    table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
+    table = np.full((len(counts), max(counts.max(), entry.capacity // entry.page_size)), -1, np.int32)
+    table[np.arange(table.shape[1]) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
     return table
 
 
+def _binary_tree(size: int) -> np.ndarray:
+    mask = np.eye(size, dtype=bool)
+    for node in range(1, size):
+        mask[node] |= mask[(node - 1) // 2]
+    return mask
+
+
 def _places(entry: Entry) -> list[tuple[int, int]]:
-    return sorted({(0, entry.queries // 3), (len(entry.lengths) - 1, entry.queries - 1)})
+    return sorted({(0, entry.counts[0] // 3), (len(entry.lengths) - 1, entry.counts[-1] - 1)})
 
 
 def _sample(entry: Entry, output: np.ndarray) -> np.ndarray:
     """The last head, at a token of the first sequence and one of the last."""
-    return np.stack([output[sequence, token, -1] for sequence, token in _places(entry)])
+    rows = output.reshape(-1, *output.shape[-2:])
+    return np.stack([rows[sum(entry.counts[:sequence]) + token, -1] for sequence, token in _places(entry)])
 
 
 def _rotated(x: jax.Array, position: int) -> jax.Array:
-    angles = position / 10_000.0 ** np.linspace(0, 1, HEAD_SIZE // 2, endpoint=False)
+    angles = position / 10_000.0 ** np.linspace(0, 1, len(x) // 2, endpoint=False)
     first, second = jnp.split(x.astype(jnp.float32), 2)
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin])

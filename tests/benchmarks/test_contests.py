@@ -239,10 +239,14 @@ def test_the_decode_suite_checks_its_results_and_keeps_each_kernels_time(tmp_pat
     path, options = tmp_path / "run.json", ["--device", "cpu", "--jobs", "1", "--repeats", "1"]
     assert main(["--suites", "decode", "--peers", "cudnn", "--json", str(path), *options]) == 0
     table = capsys.readouterr().out
-    peer, *ours = json.loads(path.read_text())["decode"]
-    assert peer["status"] == "refused" and {record["call"] for record in ours} == {"plain", "cache", "step"}
+    records = json.loads(path.read_text())["decode"]
+    ours = [record for record in records if record["call"] != "cudnn"]
+    assert {record["status"] for record in records if record not in ours} == {"refused"}
+    calls = {"plain", "cache", "step", "ragged", "ragged step", "reserve", "free"}
+    assert {record["call"] for record in ours} == calls
     for record in ours:
-        assert 0 < record["error"] < cases.TOLERANCES["bfloat16"]
+        is_exact = record["call"] in ("reserve", "free")
+        assert record["error"] == 0 if is_exact else 0 < record["error"] < cases.TOLERANCES["bfloat16"]
         assert record["microseconds"] == pytest.approx(sum(record["kernels"].values()))
     assert main(["--show", str(path)]) == 0
     assert capsys.readouterr().out == table and "of contiguous" in table
