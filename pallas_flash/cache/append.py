@@ -14,8 +14,8 @@ from pallas_flash.core.numerics.fp8 import E4M3
 from pallas_flash.core.numerics.quantization import LARGEST
 from pallas_flash.core.pages import CachedProblem, NewTokens, Pages, Places, Pools
 
-# Writes keys and values, already in the pools' dtype, to the places of the real rows.
-type Write = Callable[[Pages, Pools, Places], Pools]
+# Writes keys and values, already in the pools' dtype, for the problem's real rows.
+type Write = Callable[[CachedProblem, Pools], Pools]
 
 
 def operand(per_sequence: Array) -> Array:
@@ -48,14 +48,15 @@ def with_room(request: Request, pages: Pages) -> Request:
     first = jnp.zeros_like(request.lengths) if request.first_needed is None else request.first_needed
     first, width = jnp.maximum(first[:, 0, 0, 0], 0) // pages.page_size, pages.table.shape[1]
     columns = lax.broadcasted_iota(jnp.int32, pages.table.shape, 1)
-    gaps = jnp.where(pages.clamp(pages.table) == pages.table, width, columns)
+    is_missing = pages.clamp(pages.table) != pages.table
     if (starts := pages.table_starts) is None:
-        count = jnp.where(columns >= first[:, None], gaps, width).min(1)
+        is_gap = is_missing if request.reach is None else is_missing & (columns >= first[:, None])
+        room = jnp.where(is_gap, columns * pages.page_size, request.capacity).min(1, initial=request.capacity)
     else:
-        next_gaps = lax.cummin(gaps[0], reverse=True)
+        next_gaps = lax.cummin(jnp.where(is_missing, columns, width)[0], reverse=True)
         count = next_gaps.at[starts + first].get(mode="fill", fill_value=width) - starts
-        count = jnp.where((starts >= 0) & (starts < width), count, 0)
-    return dataclasses.replace(request, room=operand(jnp.minimum(count * pages.page_size, request.capacity)))
+        room = jnp.where((starts >= 0) & (starts < width), count * pages.page_size, 0)
+    return dataclasses.replace(request, room=operand(room))
 
 
 def advance[C: Cache](cache: C, request: Request) -> C:
@@ -66,7 +67,7 @@ def advance[C: Cache](cache: C, request: Request) -> C:
 
 
 def scatter(pages: Pages, tokens: Pools, places: Places) -> Pools:
-    """The portable way to `Write`."""
+    """Writes the real rows, in plain JAX."""
     key, value = tokens
     if pages.is_interleaved:
         assert value is not None
@@ -84,12 +85,13 @@ def scatter(pages: Pages, tokens: Pools, places: Places) -> Pools:
     return jax.tree.map(into, pages.pools, tokens)
 
 
-def appended(problem: CachedProblem, new: NewTokens, write: Write = scatter) -> CachedProblem:
-    """With the new tokens in its pages, and its queries rotated."""
+def appended(problem: CachedProblem, new: NewTokens, write: Write | None = None) -> CachedProblem:
+    """With the new tokens in its pages, and its queries rotated. Without a kernel to `write`, XLA does."""
     pages, places = problem.pages, problem.places()
     query, key = (new.rotation.apply(x, places.positions) for x in (problem.query, new.key))
     value = None if new.value is None else _stored(new.value, new.value_scale, pages.keys.dtype)
-    pools = write(pages, (_stored(key, new.key_scale, pages.keys.dtype), value), places)
+    tokens = _stored(key, new.key_scale, pages.keys.dtype), value
+    pools = scatter(pages, tokens, places) if write is None else write(problem, tokens)
     return dataclasses.replace(problem, query=query, pages=pages.with_pools(pools))
 
 

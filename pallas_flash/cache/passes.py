@@ -106,9 +106,7 @@ def _append_and_attend(problem: CachedProblem, new: NewTokens, route: Route) -> 
     target = route.options.target
     if route.backend != "xla" and loading.decode().can_append(problem, new, target):
         return loading.decode().append_and_attend(problem, new, target)
-    problem = append.appended(
-        problem, new, append.scatter if route.backend == "xla" else loading.paged().write
-    )
+    problem = append.appended(problem, new, None if route.backend == "xla" else loading.paged().write)
     return _attend(problem, route), problem.pages.pools
 
 

@@ -80,7 +80,7 @@ class Route:
         return self
 
     def decodes(self, problem: Problem, config: Config) -> bool:
-        """Whether the backend leaves the forward pass to the decode kernel."""
+        """Whether the backend leaves the forward pass to a kernel for few queries: decode, or paged."""
         return self.backend in KERNELS and loading.decode().suits(problem, config)
 
     def is_short(self, pass_name: str, problem: Problem, config: Config) -> bool:
@@ -96,7 +96,7 @@ class Route:
         if self.backend not in KERNELS:
             return []
         if pass_name == "forward" and self.decodes(problem, config):
-            return ["on the decode kernel"]
+            return [f"on the {'paged' if loading.paged().suits(problem, self.backend) else 'decode'} kernel"]
         if self.is_short(pass_name, problem, config):
             return ["on the kernel for short sequences"]
         backend: Any = loading.backend(self.backend)
@@ -104,7 +104,7 @@ class Route:
 
     def _kernels(self, pass_name: str, problem: Problem, config: Config) -> Any:
         if pass_name == "forward" and self.decodes(problem, config):
-            return loading.decode()
+            return loading.paged() if loading.paged().suits(problem, self.backend) else loading.decode()
         return loading.short() if self.is_short(pass_name, problem, config) else loading.backend(self.backend)
 
     # In these two, `problem` is one device's share, for which the tuning file may have a winner.

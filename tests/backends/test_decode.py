@@ -32,6 +32,20 @@ EVERYTHING = Case(
 @over(
     EVERYTHING,
     Case("float32", B=2, T=3, S=333, N=4, K=2, dtype=jnp.float32, is_causal=True, query_offset=137, **RAGGED),
+    Case(
+        "many-rows",
+        B=2,
+        T=7,
+        S=1333,
+        N=7,
+        K=1,
+        H=36,
+        is_causal=True,
+        query_offset=130,
+        sinks=normal("N"),
+        return_residual=True,
+        **RAGGED,
+    ),
     Case("one-query", T=1, S=5000, N=7, K=1, H=128, dtype=jnp.float16, return_residual=True),
 )
 def test_few_queries(case, backend):

@@ -25,16 +25,16 @@ class TreeMask(Mask):
     def of(cls, mask: Array, first_new: Array, first_row: Array | None) -> "TreeMask":
         """`mask` is boolean, `[B or 1, rows, width]`."""
         words, width = _as_words(mask), mask.shape[-1]
+        # With one word for a row, a kernel loads that once instead of once for each score.
+        words = words[..., 0] if width <= _WORD else words
         placeholder = jnp.zeros(words.shape[1:], jnp.int32)
 
         def is_seen(row: Array, place: Array) -> Array:
-            # With one word, a kernel loads it once for a row instead of once for each score.
-            word = placeholder[row, 0 if width <= _WORD else place >> 5]
+            word = placeholder[row] if width <= _WORD else placeholder[row, place >> 5]
             return (place < 0) | (place >= width) | ((word >> (place & _WORD - 1)) & 1 == 1)
 
-        function = trace_function(
-            cls.argument, is_seen, [jnp.int32] * 2, jnp.bool_, 1, contextlib.nullcontext
-        )
+        scalars = [jnp.int32] * 2
+        function = trace_function(cls.argument, is_seen, scalars, jnp.bool_, 1, contextlib.nullcontext)
         return cls(dataclasses.replace(function, captures=(Capture(words),)), first_new, first_row)
 
     def visible(self, tile: Tile) -> Array:

@@ -115,7 +115,7 @@ def searches_and_flags():
 
     def kernel(inputs, outputs, _):
         append.publish()
-        least = requests._least(Plane(inputs[0]).take, 40).astype(jnp.float32)
+        least = requests.least(Plane(inputs[0]).take, 40).astype(jnp.float32)
         raised = [jnp.where(requests._flag(inputs[1], jnp.int32(n)), 1.0, 0.0) for n in (1, 2)]
         write([zeros(64) + x for x in (least, *raised)], outputs)
 

@@ -1,6 +1,7 @@
 """Attention of few queries over many keys, on every GPU since Ampere. The fused backends share it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,11 +39,17 @@ def suits(problem: Problem, config: Config) -> bool:
 
 
 def forward(problem: Problem, options: Options) -> Result:
+    def run(call: Call) -> Result:
+        return _run(call, problem.batch_shape, _declare(call, problem.query.dtype), options.target, False)[0]
+
+    return without_cache(problem, run)
+
+
+def without_cache(problem: Problem, run: Callable[[Call], Result]) -> Result:
+    """A plain call's forward pass, from a kernel for caches."""
     prepared = inputs.prepare_into_rules(problem)
     query, key, value = map(inputs.flat_batch, (prepared.query, prepared.key, prepared.value))
-    call = Call(query, Pages(key, value, None), prepared.rules)
-    into = _declare(call, problem.query.dtype)
-    (output, statistics), _ = _run(call, problem.batch_shape, into, options.target, False)
+    output, statistics = run(Call(query, Pages(key, value, None), prepared.rules))
     like = jax.ShapeDtypeStruct(problem.output_shape, problem.query.dtype)
     statistics = jax.tree.map(lambda x: x.reshape(problem.score_shape[:-1]), statistics)
     return Result(inputs.restore(output, like), without_padding(statistics, problem.rules))

@@ -62,6 +62,11 @@ def within_page(pages: Pages, token: Array) -> Array:
     return token if pages.table is None else divide(token, pages.page_size)[1]
 
 
+def place_in_pool(pages: Pages, sequence: Array, token: Array) -> Array:
+    """Counted over the first two axes."""
+    return pages.clamp(entry(pages, sequence, token)) * pages.page_size + within_page(pages, token)
+
+
 def select(request: Request, sequence: Array, search: Search | None = None) -> Request:
     """With a `search`, the request comes without its `room`."""
     numbers = dataclasses.replace(request, overflowed=None)  # type: ignore[arg-type]

@@ -67,9 +67,9 @@ class EvenSplit(NamedTuple):
             sequence = chunk * lanes + lane_index()
             exists = sequence < self.sequences
             cost = jnp.where(exists, steps(jnp.minimum(sequence, self.sequences - 1)) + 1, 0)
-            is_over = exists & (origin + _running_sum(cost) <= limit)
-            origin, count = origin + _sum(cost), count + _sum(jnp.where(is_over, 1, 0))
-            return origin, count, end + _sum(jnp.where(is_over, cost, 0))
+            is_over = exists & (origin + running_sum(cost) <= limit)
+            origin, count = origin + warp_sum(cost), count + warp_sum(jnp.where(is_over, 1, 0))
+            return origin, count, end + warp_sum(jnp.where(is_over, cost, 0))
 
         return lax.fori_loop(0, pl.cdiv(self.sequences, lanes), scan, (jnp.int32(0),) * 3)[1:]
 
@@ -101,13 +101,13 @@ type Split = EvenSplit | FixedSplit
 
 
 @with_twin(lambda value: value)
-def _sum(value: Array) -> Array:
+def warp_sum(value: Array) -> Array:
     """Over the lanes of a warp."""
     return ptx("redux.sync.add.s32 $out, $value, 0xffffffff;", INT, value=jnp.int32(value))
 
 
 @with_twin(lambda value: value)
-def _running_sum(value: Array) -> Array:
+def running_sum(value: Array) -> Array:
     """Over this lane and those before it."""
     step = "shfl.sync.up.b32 other|exists, $out, {}, 0, 0xffffffff; @exists add.s32 $out, $out, other;"
     steps = " ".join(step.format(1 << i) for i in range(5))

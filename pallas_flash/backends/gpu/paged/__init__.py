@@ -16,7 +16,7 @@ from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_fo
 from pallas_flash.backends.gpu.decode.configs import converts_fp8
 from pallas_flash.backends.gpu.decode.kernel import Call
 from pallas_flash.backends.gpu.decode.merge import Partials, declare_result
-from pallas_flash.backends.gpu.decode.warps import keep_heads
+from pallas_flash.backends.gpu.decode.warps import ROWS, keep_heads
 from pallas_flash.backends.gpu.paged import configs, latent, plan
 from pallas_flash.backends.gpu.paged.append import write
 from pallas_flash.backends.gpu.paged.kernel import Layout, Outputs
@@ -26,12 +26,12 @@ from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import launch
 from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
-from pallas_flash.core.config import Target
+from pallas_flash.core.config import Options, Target
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.pages import Attended, CachedProblem, Pages
-from pallas_flash.core.problem import Result
+from pallas_flash.core.problem import Kind, Problem, Result
 
-__all__ = ["attend_to_cache", "refusal", "write"]
+__all__ = ["attend_to_cache", "forward", "refusal", "suits", "write"]
 
 
 def refusal(problem: CachedProblem, backend: str) -> str | None:
@@ -57,6 +57,25 @@ def _is_wide_latent(pages: Pages) -> bool:
     return has_two_halves and pages.head_sizes[0] <= latent.LARGEST_HEAD
 
 
+def suits(problem: Problem, backend: str) -> bool:
+    """Of the calls with few queries and no cache, those whose keys the decode kernel would read twice or more."""
+    is_plain = problem.query.dtype.itemsize == 2 and problem.rules.kind is not Kind.READING
+    return backend == "hopper" and is_plain and problem.num_queries * problem.group_size > ROWS
+
+
+def forward(problem: Problem, options: Options) -> Result:
+    """On Hopper, with each sequence's keys as one page."""
+
+    def run(call: Call) -> Result:
+        choice = configs.choose(call, "hopper", options.target)
+        division = Division.of(
+            call, choice.tiles.block_q, choice.at_once, may_split=True, leaves_singles=False
+        )
+        return _run(call, problem.batch_shape, choice, division, True, options.target)
+
+    return decode.without_cache(problem, run)
+
+
 def leaves_singles(problem: CachedProblem, backend: str) -> bool:
     """Whether the decode kernel takes the packed sequences that have one query. It divides them by the batch."""
     return problem.query_starts is not None and decode.reads(problem.pages) and not problem.batch_invariant
@@ -79,7 +98,7 @@ def _run(
     target: Target,
 ) -> Result:
     query, pages, rules = call.query, call.pages, rules_for_kernel(call.rules, batch_shape)
-    jobs, value_size = plan.make(call, division), pages.head_sizes[1]
+    (jobs, counter), value_size = plan.make(call, batch_shape, division), pages.head_sizes[1]
 
     def per_row(size: int) -> Any:
         shape = division.num_slots, division.block_q // TILE_ROWS, TILE_ROWS, size
@@ -96,7 +115,7 @@ def _run(
         Partials(per_row(round_up(value_size, 16)), per_row(1), per_row(1), None)
         if division.num_slots
         else None,
-        jnp.zeros((1,), jnp.int32) if choice.is_persistent else None,
+        counter if choice.is_persistent else None,
     )
     blocks = min(division.most_jobs, division.at_once) if choice.is_persistent else division.most_jobs
     grid = {"blocks": 1 if private.is_interpreting() else blocks, "warpgroups": choice.warpgroups}

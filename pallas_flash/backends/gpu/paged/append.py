@@ -6,32 +6,42 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_flash.backends.gpu.common.operands import Plane
+from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.decode.kernel import apart
+from pallas_flash.backends.gpu.decode.requests import place_in_pool
 from pallas_flash.backends.gpu.decode.warps import THREADS, own_thread
+from pallas_flash.backends.gpu.paged.plan import owner
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.backends.gpu.ptx.assembly import Ref, ptx, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import divide, unravel
 from pallas_flash.backends.gpu.ptx.launch import block_index, launch
-from pallas_flash.core.pages import Pages, Places, Pools, Side
+from pallas_flash.core.pages import CachedProblem, Pools, Side
 
 
-def write(pages: Pages, tokens: Pools, places: Places) -> Pools:
+def write(problem: CachedProblem, tokens: Pools) -> Pools:
     """A block has one token."""
-    page, offset = pages.page_of(places.positions, places.sequences), places.positions % pages.page_size
-    targets = jnp.where(places.is_real, page * pages.page_size + offset, -1).reshape(-1)
+    pages, (num_rows, num_queries) = problem.pages, problem.query.shape[:2]
+    count = num_rows * num_queries
 
-    def kernel(inputs: tuple[Pools, Ref], pools: Pools, _: Any) -> None:
-        (key, value), targets = inputs
+    def kernel(inputs: Any, pools: Pools, _: Any) -> None:
+        tokens, tables, bands, query_starts = inputs
+        pages = tables.with_pools(pools)
+        sides = [(new, side) for new, side in zip(tokens, pages.sides, strict=True) if new is not None]
 
         def copy(token: Array) -> None:
-            sides = zip((key, value), pages.with_pools(pools).sides, strict=True)
-            _copy_token([pair for pair in sides if pair[0] is not None], token, Plane(targets).take(token))
+            sequence, step = divide(token, num_queries)
+            if query_starts is not None:
+                sequence = owner(query_starts, token)
+                step = token - query_starts[sequence]
+            band = operands.select(bands, (problem.num_sequences,), sequence, 0)
+            place = place_in_pool(pages, sequence, jnp.maximum(band.offset + step, 0))
+            _copy_token(sides, token, jnp.where((step >= 0) & (step < band.query_limit), place, -1))
 
-        pl.loop(0, len(targets))(copy) if private.is_interpreting() else copy(block_index())
+        pl.loop(0, count)(copy) if private.is_interpreting() else copy(block_index())
 
-    grid = {"blocks": 1 if private.is_interpreting() else len(targets), "warpgroups": 1}
-    return apart(launch(kernel, (tokens, targets), apart(pages.pools), (), name="flash_append", **grid))
+    inputs = tokens, pages.with_pools((None, None)), problem.placed_rules.band, problem.query_starts
+    grid = {"blocks": 1 if private.is_interpreting() else count, "warpgroups": 1}
+    return apart(launch(kernel, inputs, apart(pages.pools), (), name="flash_append", **grid))
 
 
 def _copy_token_twin(sides: list[tuple[Ref, Side]], token: Array, place: Array) -> None:

@@ -45,6 +45,8 @@ def specialize(load: Callable[[], None], *roles: Callable[[], None], warpgroups:
         if registers:
             plgpu.set_max_registers(registers[1], action="decrease")
         load()
+        cp_async.commit()
+        cp_async.wait()  # A thread must outlive its copies, which arrive at barriers in its name.
 
     @pl.when(index < warpgroups)
     def _() -> None:

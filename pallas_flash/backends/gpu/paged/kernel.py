@@ -13,7 +13,7 @@ from pallas_flash.backends.gpu.common.passes.forward_pass import ForwardKernel, 
 from pallas_flash.backends.gpu.common.tile import RegisterRows, RegisterTile, zeros
 from pallas_flash.backends.gpu.common.walk import Walk
 from pallas_flash.backends.gpu.decode.merge import Partials
-from pallas_flash.backends.gpu.decode.requests import entry, within_page
+from pallas_flash.backends.gpu.decode.requests import place_in_pool
 from pallas_flash.backends.gpu.decode.warps import PackedTile, Packing
 from pallas_flash.backends.gpu.paged import rows
 from pallas_flash.backends.gpu.paged.plan import Division, Job, Jobs, divide_by
@@ -154,9 +154,8 @@ class PagedKernel(ForwardKernel[Any, Any]):
 
     def look_up(self, work: Work, start: Array, count: int) -> Array:
         """The place in a pool of a lane's token among these. Those past the length have none."""
-        pages, token = self.pages, start + rows.own(count)
-        place = pages.clamp(entry(pages, work.batch, token)) * pages.page_size + within_page(pages, token)
-        return jnp.where(token < work.rules.band.key_limit, place, -1)
+        token = start + rows.own(count)
+        return jnp.where(token < work.rules.band.key_limit, place_in_pool(self.pages, work.batch, token), -1)
 
     def key_rows(self, side: Side, work: Any, tokens: Array) -> Rows:
         """Of the keys or the values, for the places that `look_up` gave. No place stays negative."""

@@ -1,23 +1,30 @@
-"""Dividing a step into jobs, by its traced lengths. XLA does that once, before the kernels.
+"""Dividing a step into jobs, by its traced lengths. A kernel of one block does that before the others.
 
 The queries that share a key head are packed into rows, token by token and within a token head by head. A job
-is one tile of a sequence's rows for one key head. Where those are too few to fill the GPU, or one is much longer
-than the rest, its keys are split into parts. Each part is a job, and leaves its result in a slot.
+is one tile of a sequence's rows for one key head. Where jobs are too few to fill the GPU, or one is much
+longer than the rest, its keys are split into parts. Each part is a job, and leaves its result in a slot.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.backends.gpu.decode.kernel import Call
-from pallas_flash.backends.gpu.decode.merge import is_single
 from pallas_flash.backends.gpu.decode.requests import least
-from pallas_flash.backends.gpu.ptx.assembly import Ref
+from pallas_flash.backends.gpu.decode.split import running_sum, warp_sum
+from pallas_flash.backends.gpu.ptx import private
+from pallas_flash.backends.gpu.ptx.assembly import Ref, lane_index, ptx, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import divide
+from pallas_flash.backends.gpu.ptx.launch import launch
+from pallas_flash.core.features.band import Band
+from pallas_flash.core.operands import Shape
 from pallas_flash.core.tile import Index
 
 # The rows of a plan. Each counts up over the sequences, `[B + 1]`.
@@ -26,7 +33,7 @@ JOBS, SLOTS, SPLIT_TOKENS = range(3)
 _MOST_WAVES = 3  # Of parts.
 _FEWEST_KEYS = 256  # In a part.
 _OVERHEAD = 192  # Starting a job, or merging parts, takes as long as so many keys.
-_FEW_SEQUENCES = 512  # Up to here, one quadratic sum is quicker than the launches of a cumulative one.
+_UNROLLED = 4  # Sequences whose lengths a lane loads together.
 
 
 class Division(NamedTuple):
@@ -77,54 +84,106 @@ class Division(NamedTuple):
         return self.most_tiles + self.num_slots
 
 
-def make(call: Call, division: Division) -> Array:
-    """The plan, `[3, B + 1]`."""
-    band, shape = call.rules.band, (division.num_sequences, 1, 1, 1)
-    by_sequence = lambda x: jnp.broadcast_to(x, shape).reshape(-1)
-    tokens = by_sequence(division.num_queries) if call.query_starts is None else jnp.diff(call.query_starts)
+class _Demand(NamedTuple):
+    """Of one sequence."""
+
+    tokens: Array
+    tiles: Array  # Of all key heads.
+    keys: Array  # That a tile walks, on average.
+
+
+def make(call: Call, batch_shape: Shape, division: Division) -> tuple[Array, Array]:
+    """The plan, `[3, B + 1]`, and a counter of tickets at zero."""
+    lanes = 1 if private.is_interpreting() else 32
+    chunks = math.ceil(division.num_sequences / lanes)
+
+    def kernel(inputs: tuple[Band, Ref | None], outputs: tuple[Ref, Ref], _: Any) -> None:
+        (band, query_starts), (plan, counter) = inputs, outputs
+
+        def demand(chunk: Array) -> _Demand:
+            return _demand(band, query_starts, chunk * lanes + lane_index(), batch_shape, division)
+
+        parts_per_key = _parts_per_key(demand, chunks, division) if division.num_slots else 0.0
+
+        def count_up(chunk: Array, before: tuple[Array, ...]) -> tuple[Array, ...]:
+            tokens, tiles, keys = demand(chunk)
+            share = (keys.astype(jnp.float32) * parts_per_key).astype(jnp.int32)
+            parts = jnp.maximum(jnp.minimum(share, divide(keys, _FEWEST_KEYS)[0]), 1)
+            counts = tiles * parts, jnp.where(parts > 1, tiles * parts, 0), jnp.where(parts > 1, tokens, 0)
+            place = jnp.minimum(chunk * lanes + lane_index() + 1, division.num_sequences)
+            for row, count in enumerate(counts):
+                _store(before[row] + running_sum(count), plan.at[row], place)
+            return tuple(total + warp_sum(count) for total, count in zip(before, counts, strict=True))
+
+        lax.fori_loop(0, chunks, count_up, (jnp.int32(0),) * len(plan))
+        for ref in (counter, *(plan.at[row] for row in range(len(plan)))):
+            _store(jnp.int32(0), ref, jnp.int32(0))
+
+    outputs: Any = tuple(jax.ShapeDtypeStruct(x, jnp.int32) for x in ((3, division.num_sequences + 1), (1,)))
+    inputs = call.rules.band, call.query_starts
+    return launch(kernel, inputs, outputs, (), name="flash_paged_plan", blocks=1, warpgroups=1)
+
+
+def _demand(band: Band, starts: Ref | None, number: Array, batch_shape: Shape, division: Division) -> _Demand:
+    """Nothing, for a `number` past the last sequence."""
+    sequence = jnp.minimum(number, division.num_sequences - 1)
+    band, is_own = operands.select(band, batch_shape, sequence, 0), number < division.num_sequences
     if division.leaves_singles:
-        tokens = jnp.where(by_sequence(is_single(call.rules)), 0, tokens)
-    tiles = division.count_tiles(tokens.clip(0)) * division.key_heads
-    start, stop = band.key_span(0, division.num_queries)
-    hidden = band.query_limit // 2 * sum(side is not None for side in (band.left, band.right))  # On average.
-    parts = _count_parts(tiles, by_sequence(stop - start - hidden).clip(0), division)
-    is_split = (parts > 1) & (tiles > 0)
-    return _count_up(
-        jnp.stack([tiles * parts, jnp.where(is_split, tiles * parts, 0), jnp.where(is_split, tokens, 0)])
+        is_own &= band.query_limit != 1
+    tokens = (
+        division.num_queries if starts is None else jnp.maximum(starts[sequence + 1] - starts[sequence], 0)
     )
+    tokens, (start, stop) = jnp.where(is_own, tokens, 0), band.key_span(0, division.num_queries)
+    hidden = (band.query_limit >> 1) * sum(side is not None for side in (band.left, band.right))
+    keys = jnp.where(tokens > 0, jnp.maximum(stop - start - hidden, 0), 0)
+    return _Demand(tokens, division.count_tiles(tokens) * division.key_heads, keys)
 
 
-def _count_parts(tiles: Array, keys: Array, division: Division) -> Array:
+def _parts_per_key(demand: Callable[[Array], _Demand], chunks: int, division: Division) -> Array:
     """A sequence gets its share of the jobs of one, two or three waves, whichever promises to end first."""
-    if not division.num_slots:
-        return jnp.ones_like(tiles)
-    at_once, counts, lengths = division.at_once, tiles.astype(jnp.float32), keys.astype(jnp.float32)
-    count, total = counts.sum().clip(1), (counts * lengths).sum().clip(1)
-    mean, longest = total / count, jnp.where(tiles > 0, lengths, 0).max()
+    at_once, unrolled = division.at_once, min(chunks, _UNROLLED)
+
+    def add(group: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        for _, tiles, keys in [demand(group * unrolled + n) for n in range(unrolled)]:
+            work = tiles.astype(jnp.float32) * keys.astype(jnp.float32)
+            sums = sums[0] + tiles, sums[1] + work, jnp.maximum(sums[2], keys.astype(jnp.float32))
+        return sums
+
+    sums = lax.fori_loop(0, math.ceil(chunks / unrolled), add, (jnp.int32(0), jnp.float32(0), jnp.float32(0)))
+    count, total = jnp.maximum(warp_sum(sums[0]), 1), jnp.maximum(_across_lanes(sums[1], "add"), 1.0)
+    mean, longest = total / count.astype(jnp.float32), _across_lanes(sums[2], "max")
 
     def duration(waves: int) -> Array:
-        parts = jnp.floor(waves * at_once / count + 1e-4).clip(1)
-        even = jnp.ceil(count * parts / at_once - 1e-4) * (mean / parts + _OVERHEAD) + _OVERHEAD * jnp.sign(
-            parts - 1
-        )
+        parts = jnp.maximum(divide_by(jnp.int32(waves * at_once), count), 1)
+        rounds = divide(count * parts + at_once - 1, at_once)[0].astype(jnp.float32)
+        even = rounds * (mean / parts.astype(jnp.float32) + _OVERHEAD) + jnp.where(parts > 1, _OVERHEAD, 0.0)
         return even + jnp.minimum(longest - mean, total / (waves * at_once)) / 2
 
     def quicker(best: tuple[Any, Array], waves: int) -> tuple[Any, Array]:
-        return jnp.where(duration(waves) < best[1], waves, best[0]), jnp.minimum(duration(waves), best[1])
+        time = duration(waves)
+        return jnp.where(time < best[1], float(waves), best[0]), jnp.minimum(time, best[1])
 
     waves, _ = functools.reduce(quicker, range(2, _MOST_WAVES + 1), (1.0, duration(1)))
     # Half a job more keeps a whole share from being rounded down. The shares still fit the slots.
-    shares = (lengths * ((waves * at_once + 0.5) / total)).clip(0, division.most_parts).astype(jnp.int32)
-    return jnp.minimum(shares, keys // _FEWEST_KEYS).clip(1)
+    return (waves * at_once + 0.5) / total
 
 
-def _count_up(counts: Array) -> Array:
-    """From `[3, B]` to the sums before each sequence, and after the last."""
-    rows, size = counts.shape
-    if size > _FEW_SEQUENCES:
-        return jnp.pad(jnp.cumsum(counts, axis=1, dtype=jnp.int32), [(0, 0), (1, 0)])
-    before, among = (lax.broadcasted_iota(jnp.int32, (rows, size + 1, size), axis) for axis in (1, 2))
-    return jnp.where(among < before, counts[:, None], 0).sum(-1, dtype=jnp.int32)
+@with_twin(lambda value, operation: value)
+def _across_lanes(value: Array, operation: str) -> Array:
+    """Reduces a float32, and gives every lane the same bits."""
+    step = f"shfl.sync.bfly.b32 other, $out, {{}}, 31, 0xffffffff; {operation}.f32 $out, $out, other;"
+    return ptx(".reg .f32 other; " + " ".join(step.format(1 << i) for i in range(5)), value)
+
+
+def _store_twin(value: Array, target: Ref, place: Array) -> None:
+    target[place] = value
+
+
+@with_twin(_store_twin)
+def _store(value: Array, target: Ref, place: Array) -> None:
+    """Each lane writes a number of its own."""
+    text = ".reg .b64 at; mad.wide.s32 at, $place, 4, $target; st.global.b32 [at], $value;"
+    ptx(text, value=value, target=target, place=place)
 
 
 class Share(NamedTuple):
@@ -177,14 +236,7 @@ class Jobs(NamedTuple):
 
     def find(self, row: int, number: Array) -> tuple[Share, Array]:
         """The sequence that has this one of what a row counts, and which of its own that is."""
-        sequence, last = jnp.int32(0), self.division.num_sequences
-
-        def first_past(first: Array, stride: int) -> Array:
-            ends = lambda n: Plane(self.plan).take(row, jnp.minimum(first + (n + 1) * stride, last))
-            return first + stride * least(lambda n: jnp.where(ends(n) > number, n, 31), 32)
-
-        for level in reversed(range(math.ceil((last - 1).bit_length() / 5))):  # A warp looks at 32 places.
-            sequence = first_past(sequence, 32**level)
+        sequence = owner(self.plan.at[row], number)
         return self._share(sequence), number - self.plan[row, sequence]
 
     def _share(self, sequence: Array) -> Share:
@@ -195,6 +247,19 @@ class Jobs(NamedTuple):
         tiles, jobs = division.count_tiles(tokens), self.plan[JOBS, sequence + 1] - self.plan[JOBS, sequence]
         parts = divide_by(jobs, tiles * division.key_heads) if division.num_slots else 1
         return Share(sequence, first, tokens, tiles, parts, self.plan[SLOTS, sequence])
+
+
+def owner(starts: Ref, number: Array) -> Array:
+    """The b with `starts[b] <= number < starts[b + 1]`, or the nearest. A warp looks at 32 places at once."""
+    found, last = jnp.int32(0), starts.shape[0] - 1
+
+    def narrowed(first: Array, stride: int) -> Array:
+        end = lambda n: Plane(starts).take(jnp.minimum(first + (n + 1) * stride, last))
+        return first + stride * least(lambda n: jnp.where(end(n) > number, n, 31), 32)
+
+    for level in reversed(range(math.ceil((last - 1).bit_length() / 5))):
+        found = narrowed(found, 32**level)
+    return jnp.minimum(found, last - 1)
 
 
 def divide_by(n: Array, divisor: Index) -> Array:
