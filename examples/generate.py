@@ -1,9 +1,14 @@
-"""Answers a batch of prompts with SmolLM2-135M-Instruct, from a paged cache.
+"""A small engine that answers prompts with SmolLM2-135M-Instruct, from a paged cache.
+
+Requests arrive and leave between steps. A step packs one token of each request that is answering, and fills its
+other rows with chunks of prompts. Its shapes never change, so it is compiled once.
 
 Needs the "serving" extra. The first run downloads the model, 270 MB.
 """
 
 import argparse
+import collections
+import dataclasses
 import functools
 import pathlib
 import time
@@ -52,36 +57,89 @@ def load_tokenizer(folder: pathlib.Path) -> Any:
 def step(
     model: llama.Llama, tokens: jax.Array, caches: list[pallas_flash.PagedKVCache], new_lengths: jax.Array
 ) -> tuple[jax.Array, list[pallas_flash.PagedKVCache]]:
-    """Compiles twice: for the prompts, and for one token of each sequence."""
+    """From packed tokens to the logits after each slot's last."""
     return model(tokens, caches, new_lengths)
 
 
+@dataclasses.dataclass
+class Request:
+    number: int
+    tokens: list[int]  # The prompt, and then the answer so far.
+    max_length: int
+    num_cached: int = 0
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_cached
+
+
+class Engine:
+    """Decodes greedily. A request gets all its pages when it gets a slot, so none ever runs out of them."""
+
+    def __init__(
+        self, model: llama.Llama, slots: int, step_tokens: int, max_length: int, stop_token: int | None
+    ) -> None:
+        self.model, self.step_tokens, self.stop_token = model, step_tokens, stop_token
+        self.waiting: collections.deque[Request] = collections.deque()
+        self.slots: list[Request | None] = [None] * slots
+        num_pages, shape = slots * -(-max_length // PAGE_SIZE), model.shape
+        self.allocator = pallas_flash.PageAllocator(
+            num_pages=num_pages, page_size=PAGE_SIZE, batch_size=slots, max_length=max_length
+        )
+        self.caches = [
+            self.allocator.create_cache(shape.num_key_value_heads, shape.head_dim, model.dtype)
+            for _ in model.blocks
+        ]
+
+    @property
+    def running(self) -> dict[int, Request]:
+        return {slot: request for slot, request in enumerate(self.slots) if request is not None}
+
+    def run_step(self) -> dict[int, np.ndarray]:
+        """Returns the logits of the requests that got a new token, by their number."""
+        self._admit()
+        counts, tokens = self._schedule(), []
+        for slot, request in self.running.items():
+            tokens += request.tokens[request.num_cached :][: counts[slot]]
+            request.num_cached += int(counts[slot])
+        packed = np.array(tokens + [0] * (self.step_tokens - len(tokens)), np.int32)
+        logits, self.caches = step(self.model, packed, self.caches, counts)
+        logits, ready = np.asarray(logits), {slot: r for slot, r in self.running.items() if not r.num_pending}
+        for slot, request in ready.items():
+            request.tokens.append(int(logits[slot].argmax()))
+            if request.tokens[-1] == self.stop_token or len(request.tokens) == request.max_length:
+                self.caches, self.slots[slot] = self.allocator.free(self.caches, slot), None
+        return {request.number: logits[slot] for slot, request in ready.items()}
+
+    def _admit(self) -> None:
+        while self.waiting and None in self.slots:
+            self.slots[self.slots.index(None)] = self.waiting.popleft()
+            room = [0 if request is None else request.max_length for request in self.slots]
+            self.caches = self.allocator.reserve(self.caches, room)
+
+    def _schedule(self) -> np.ndarray:
+        """Each slot's tokens in this step. The fewest go first, so that a long prompt holds up no answer."""
+        counts = np.zeros(len(self.slots), np.int32)
+        for slot, request in sorted(self.running.items(), key=lambda item: item[1].num_pending):
+            counts[slot] = min(request.num_pending, self.step_tokens - counts.sum())
+        return counts
+
+
 def generate(
-    model: llama.Llama, prompts: list[list[int]], max_new_tokens: int, stop_token: int | None = None
+    model: llama.Llama,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    stop_token: int | None = None,
+    slots: int = 4,
+    step_tokens: int = 32,
 ) -> Iterator[dict[int, np.ndarray]]:
-    """Decodes greedily. Each step yields the logits of the unfinished sequences, by their number."""
-    lengths, shape = np.array([len(prompt) for prompt in prompts], np.int32), model.shape
-    allocator = pallas_flash.PageAllocator(
-        num_pages=int((-(-(lengths + max_new_tokens) // PAGE_SIZE)).sum()),
-        page_size=PAGE_SIZE,
-        batch_size=len(prompts),
-        max_length=int(lengths.max()) + max_new_tokens,
-    )
-    caches = [
-        allocator.create_cache(shape.num_key_value_heads, shape.head_dim, model.dtype) for _ in model.blocks
-    ]
-    tokens = np.array([[*prompt, *[0] * (lengths.max() - len(prompt))] for prompt in prompts], np.int32)
-    new_lengths = lengths
-    for number in range(max_new_tokens):
-        caches = allocator.reserve(caches, np.where(new_lengths > 0, lengths + number, 0))
-        logits, caches = step(model, tokens, caches, new_lengths)
-        logits, going = np.asarray(logits), np.flatnonzero(new_lengths)
-        yield {int(sequence): logits[sequence] for sequence in going}
-        tokens, new_lengths = logits.argmax(-1).astype(np.int32)[:, None], np.minimum(new_lengths, 1)
-        for sequence in going[tokens[going, 0] == stop_token]:
-            caches, new_lengths[sequence] = allocator.free(caches, sequence), 0
-        if not new_lengths.any():
-            return
+    """Yields the results of `Engine.run_step`. One prompt arrives before each step."""
+    engine = Engine(model, slots, step_tokens, max(map(len, prompts)) + max_new_tokens, stop_token)
+    for number, prompt in enumerate(prompts):
+        engine.waiting.append(Request(number, list(prompt), len(prompt) + max_new_tokens))
+        yield engine.run_step()
+    while engine.waiting or engine.running:
+        yield engine.run_step()
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -89,9 +147,12 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on the Hugging Face hub")
     parser.add_argument("--max-new-tokens", type=int, default=48)
+    parser.add_argument("--slots", type=int, default=4, help="requests that are served at once")
+    parser.add_argument("--step-tokens", type=int, default=32, help="tokens in a step, over all requests")
     options = parser.parse_args(words)
-    if options.max_new_tokens < 1:
-        parser.error(f"--max-new-tokens must be at least 1, got {options.max_new_tokens}")
+    for name in ("max_new_tokens", "slots", "step_tokens"):
+        if (count := getattr(options, name)) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1, got {count}")
     folder = find_model(options.model)
     tokenizer = load_tokenizer(folder)
     model = llama.load(folder, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
@@ -103,14 +164,15 @@ def main(words: Sequence[str] | None = None) -> None:
 
     answers: list[list[int]] = [[] for _ in prompts]
     times = [time.perf_counter()]
-    for logits in generate(model, prompts, options.max_new_tokens, tokenizer.encode(END_OF_TURN).ids[-1]):
+    stop_token, sizes = tokenizer.encode(END_OF_TURN).ids[-1], (options.slots, options.step_tokens)
+    for logits in generate(model, prompts, options.max_new_tokens, stop_token, *sizes):
         times.append(time.perf_counter())
         for sequence, row in logits.items():
             answers[sequence].append(int(row.argmax()))
     for text, prompt, answer in zip(options.prompts, prompts, answers, strict=True):
         print(f"\n> {text} ({len(prompt)} tokens)\n{tokenizer.decode(answer)}")
-    if len(steady := np.diff(times)[2:]):
-        print(f"\n{1e3 * np.median(steady):.1f} ms a step, after the two steps that compile")
+    if len(steady := np.diff(times)[1:]):
+        print(f"\n{1e3 * np.median(steady):.1f} ms a step, after the one that compiles")
 
 
 if __name__ == "__main__":

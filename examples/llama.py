@@ -86,12 +86,12 @@ class Llama(nnx.Module):
     def __call__(
         self, tokens: jax.Array, caches: list[PagedKVCache], new_lengths: jax.Array
     ) -> tuple[jax.Array, list[PagedKVCache]]:
-        """From right-padded tokens `[B, T]` to the logits after each sequence's last, and the caches."""
+        """From the sequences' new tokens, end to end, to the logits after each one's last, and the caches."""
         x, grown = self.embedding(tokens), []
         for block, cache in zip(self.blocks, caches, strict=True):
             x, cache = block.step(x, cache, new_lengths)
             grown.append(cache)
-        last = x[jnp.arange(len(x)), jnp.maximum(new_lengths - 1, 0)]
+        last = x[jnp.maximum(jnp.cumsum(new_lengths) - 1, 0)]
         return self.logits(last), grown
 
     def logits(self, x: jax.Array) -> jax.Array:

@@ -80,6 +80,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         cache: Cache | None = None,
         new_lengths: ArrayLike | None = None,
         batch_invariant: bool | None = None,
+        tree_mask: ArrayLike | None = None,
         **options: Any,
     ) -> Any:
         """Maps `[..., T, features]` to `[..., T, out_features]`, as Flax's module does.
@@ -88,11 +89,13 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         number of tokens to the cache. `options` are keywords of `pallas_flash.dot_product_attention`
         (`segment_ids`, `bias`, `sinks`, the lengths, ...); unless `None`, they override the attributes.
 
-        Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths` and
-        `batch_invariant`, and returns the output and the next cache.
+        Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
+        `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may then be packed.
         """
         options = options_for_call(self, options)
-        options |= cache_options(cache, self.decode, new_lengths=new_lengths, batch_invariant=batch_invariant)
+        options |= cache_options(
+            cache, self.decode, new_lengths=new_lengths, batch_invariant=batch_invariant, tree_mask=tree_mask
+        )
         if inputs_kv is not None:
             _check_inputs_kv(inputs_k, inputs_v)
             inputs_k = inputs_kv

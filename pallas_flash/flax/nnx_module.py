@@ -90,6 +90,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         cache: Cache | None = None,
         new_lengths: ArrayLike | None = None,
         batch_invariant: bool | None = None,
+        tree_mask: ArrayLike | None = None,
         **options: Any,
     ) -> Any:
         """Maps `[..., T, in_features]` to `[..., T, out_features]`, as Flax's module does.
@@ -98,13 +99,15 @@ class FlashAttention(nnx.MultiHeadAttention):
         number of tokens to the cache. `options` are keywords of `pallas_flash.dot_product_attention`
         (`segment_ids`, `bias`, `sinks`, the lengths, ...); unless `None`, they override the constructor's.
 
-        Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths` and
-        `batch_invariant`, and returns the output and the next cache.
+        Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
+        `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may then be packed.
         """
         refuse_attention_fn(self.attention_fn)
         options = options_for_call(self, {"is_causal": is_causal, **options})
         decoding = self.decode if decode is None else decode
-        options |= cache_options(cache, decoding, new_lengths=new_lengths, batch_invariant=batch_invariant)
+        options |= cache_options(
+            cache, decoding, new_lengths=new_lengths, batch_invariant=batch_invariant, tree_mask=tree_mask
+        )
         query, key, value = self._project(inputs_q, inputs_k, inputs_v, qkv_sharding)
         dropout_rng = self._dropout_rng(deterministic, rngs)
         settings = FlaxSettings.of(self, dropout_rng, sow_weights, mask=mask, input_positions=input_positions)

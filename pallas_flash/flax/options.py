@@ -50,6 +50,7 @@ _CALL_ONLY = OPTIONS.difference(LAYER_OPTIONS) | {
     "cache",
     "new_lengths",
     "batch_invariant",
+    "tree_mask",
 }
 
 

@@ -21,6 +21,11 @@ def serve[C: Cache](
     query: jax.Array, key: jax.Array, value: jax.Array, cache: C, settings: FlaxSettings, options: Options
 ) -> tuple[jax.Array, C]:
     _refuse_flax_settings(settings)
+    if getattr(cache, "value_dim", None) is not None:
+        raise ValueError(
+            "cache must not be latent, since this layer projects values of its own. Create it without "
+            "latent=True, or call pallas_flash.cached_attention with your model's latent keys."
+        )
     arguments = {name: option for name, option in options.items() if name not in _WITHOUT_MEANING}
     if "quantization" in arguments:
         raise ValueError(

@@ -34,7 +34,7 @@ ATTENTION_SIGNATURE = (
     "dropout_rate=0.0, dropout_rng=None, broadcast_dropout=False, score_mod=None, mask_mod=None, "
     "quantization=None, precision=None, deterministic_backward=False, forward_mode=False, config=None)"
 )
-CACHE_FIELDS = "lengths, overflowed=None, key_scale=None, value_scale=None"
+CACHE_FIELDS = "lengths, overflowed=None, key_scale=None, value_scale=None, value_dim=None"
 SIGNATURES = {
     "Config": (
         "(*, block_q=None, block_kv=None, num_stages=None, backward_block_q=None, backward_block_kv=None, "
@@ -49,19 +49,26 @@ SIGNATURES = {
     "cached_attention": (
         "(query, key, value, cache, *, new_lengths=None, rotary=None, scale=None, local_window_size=None, "
         "logits_soft_cap=None, alibi_slopes=None, sinks=None, score_mod=None, mask_mod=None, precision=None, "
-        "batch_invariant=False, implementation=None)"
+        "batch_invariant=False, implementation=None, tree_mask=None, positions=None, return_residual=False)"
     ),
     "checkpoint_policy": "(primitive, /, *types, **parameters)",
     "dot_product_attention": ATTENTION_SIGNATURE,
     "explain": "(query, key, value, bias=None, mask=None, **options)",
     "from_zigzag": "(x, num_devices, *, axis=1)",
     "merge_attention": "(outputs, residuals)",
+    "ragged_paged_attention": (
+        "(query, pages, lengths, page_table, query_starts, num_sequences=None, *, key=None, value=None, "
+        "value_dim=None, page_starts=None, key_scale=None, value_scale=None, is_causal=True, tree_mask=None, "
+        "scale=None, local_window_size=None, logits_soft_cap=None, alibi_slopes=None, sinks=None, "
+        "score_mod=None, mask_mod=None, return_residual=False, batch_invariant=False, implementation=None)"
+    ),
     "ring_attention": (
         "(query, key, value, *, axis_name, order='contiguous', scale=None, is_causal=False, "
         "query_seq_lengths=None, key_value_seq_lengths=None, local_window_size=None, implementation=None, "
         "return_residual=False, query_offset=0, segment_ids=None, logits_soft_cap=None, alibi_slopes=None, "
         "sinks=None, precision=None, deterministic_backward=False, forward_mode=False, config=None)"
     ),
+    "scan_layers": "(layer, carry, caches, xs=None)",
     "segment_ids_from_offsets": "(cumulative_lengths, length)",
     "to_zigzag": "(x, num_devices, *, axis=1)",
     "tune": (

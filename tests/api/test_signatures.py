@@ -10,10 +10,10 @@ import pallas_flash
 import pallas_flash.flax
 
 STORAGE = (
-    "num_kv_heads, head_dim, dtype=bfloat16, *, value_dim=None, key_scale=None, value_scale=None, "
-    "sharding=None"
+    "num_kv_heads, head_dim, dtype=bfloat16, *, value_dim=None, latent=False, key_scale=None, "
+    "value_scale=None, sharding=None"
 )
-CACHE = {"replace": "(self, **changes)", "truncate": "(self, lengths)"}
+CACHE = {"keep": "(self, accepted, *, start)", "replace": "(self, **changes)", "truncate": "(self, lengths)"}
 METHODS = {
     "Explanation": dict.fromkeys(("blocks", "context_parallelism", "flops", "replicated"), "(self)"),
     "KVCache": CACHE | {"create": f"(batch_size, max_length, {STORAGE})"},
@@ -33,7 +33,7 @@ LAYER_OPTIONS = (
     "deterministic_backward=False, quantization=None"
 )
 INPUTS = "self, inputs_q, inputs_k=None, inputs_v=None, *"
-ADDED = "input_positions=None, cache=None, new_lengths=None, batch_invariant=None, **options"
+ADDED = "input_positions=None, cache=None, new_lengths=None, batch_invariant=None, tree_mask=None, **options"
 
 
 def signature(function):

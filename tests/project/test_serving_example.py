@@ -39,15 +39,42 @@ def random_model(example, dtype, **sizes):
     return jax.tree.map(draw, model)
 
 
+def logits_by_request(example, model, prompts, *arguments):
+    steps = list(example.generate(model, prompts, *arguments))
+    return [np.stack([step[number] for step in steps if number in step]) for number in range(len(prompts))]
+
+
 @pytest.mark.slow
-def test_a_sequence_that_stops_leaves_the_others_as_they_were(example):
+def test_the_engine_compiles_once_and_answers_as_for_one_request_at_a_time(example):
+    """Five requests share two slots, and their prompts take up to four steps. One of them stops early."""
     sizes = {"hidden_size": 72, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 500}
-    model, prompts = random_model(example, jnp.float32, **sizes), [[*range(15)], [7, 8]]
-    with pallas_flash.use_implementation("xla"):
-        whole = list(example.generate(model, prompts, 5))
-        stopped = list(example.generate(model, prompts, 5, stop_token=whole[0][1].argmax()))
-    assert [sorted(step) for step in stopped] == [[0, 1], [0], [0], [0], [0]]
-    np.testing.assert_allclose([step[0] for step in stopped], [step[0] for step in whole], atol=1e-5)
+    model, rng = random_model(example, jnp.float32, **sizes), np.random.default_rng(0)
+    prompts = [rng.integers(500, size=length).tolist() for length in (27, 2, 9, 1, 16)]
+
+    @jax.jit
+    def without_a_cache(tokens):
+        x = model.embedding(tokens[None])
+        for block in model.blocks:
+            x = block(x)
+        return model.logits(x)[0]
+
+    def alone(prompt):
+        tokens = np.pad(prompt, (0, 32 - len(prompt)))
+        for length in range(len(prompt), len(prompt) + 5):
+            logits = np.asarray(without_a_cache(tokens))[len(prompt) - 1 : length]
+            tokens[length] = logits[-1].argmax()
+        return logits
+
+    example.step.clear_cache()
+    with pallas_flash.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        expected = list(map(alone, prompts))
+        stop_token = expected[1][1].argmax()
+        served = logits_by_request(example, model, prompts, 5, stop_token, 2, 8)
+    assert example.step._cache_size() == 1 and len(served[1]) <= 2 and max(map(len, served)) == 5
+    for ours, theirs in zip(served, expected, strict=True):
+        assert len(ours) == 1 + [*theirs.argmax(-1)[:-1], stop_token].index(stop_token)
+        np.testing.assert_array_equal(ours.argmax(-1), theirs[: len(ours)].argmax(-1))
+        np.testing.assert_allclose(ours, theirs[: len(ours)], atol=1e-4)
 
 
 @pytest.fixture
@@ -85,14 +112,14 @@ def test_kernels_agree_with_the_portable_backend(example, backend):
     model = random_model(example, jnp.bfloat16, num_hidden_layers=2, vocab_size=512)
     wide = nnx.eval_shape(lambda: example.llama.Llama(model.shape, jnp.float32, nnx.Rngs(0)))
     wide = jax.tree.unflatten(jax.tree.structure(wide), [np.float32(x) for x in jax.tree.leaves(model)])
-    tokens, lengths = np.random.default_rng(1).integers(512, size=(3, 200)), np.array([200, 1, 77], np.int32)
+    tokens, lengths = np.random.default_rng(1).integers(512, size=288), np.array([200, 1, 77], np.int32)
 
     def logits(model, implementation):
         allocator = pallas_flash.PageAllocator(num_pages=32, page_size=16, batch_size=3, max_length=256)
         layers = [allocator.create_cache(3, 64, model.dtype) for _ in model.blocks]
         with pallas_flash.use_implementation(implementation):
             first, layers = example.step(model, tokens, allocator.reserve(layers, lengths + 1), lengths)
-            second, _ = example.step(model, tokens[:, :1], layers, np.ones(3, np.int32))
+            second, _ = example.step(model, tokens, layers, np.ones(3, np.int32))
         return np.stack([first, second])
 
     with jax.default_device(jax.devices("cpu")[0]):
@@ -113,7 +140,7 @@ def test_the_real_model_gives_the_logits_and_tokens_of_transformers(example, tmp
     subprocess.run([*command, script, folder, json.dumps(prompts), str(steps), saved], check=True)
     with pallas_flash.use_implementation("xla"), jax.default_matmul_precision("highest"):
         model = example.llama.load(folder, jnp.float32)
-        ours = np.stack([[*step.values()] for step in example.generate(model, prompts, steps)], axis=1)
+        ours = np.stack(logits_by_request(example, model, prompts, steps))
     theirs = np.load(saved)
     print(f"Logits up to {np.abs(theirs).max():.3g} differ by at most {np.abs(ours - theirs).max():.2g}")
     np.testing.assert_array_equal(ours.argmax(-1), theirs.argmax(-1))
