@@ -15,6 +15,7 @@ TOKEN = np.ones((2, 3, 2, 16), jnp.bfloat16)
 PLAIN = caches.make_cache(*np.zeros((2, 2, 16, 2, 16), jnp.bfloat16), [0, 5])
 PAGED = caches.make_cache(*np.zeros((2, 2, 32, 2, 16), jnp.bfloat16), [0, 5], 16, [16, 16])
 PAGED.page_table[:, 1] = -1
+LATENT, PACKED = PLAIN.replace(values=None, value_dim=16), dict.fromkeys(("query", "key", "value"), TOKEN[0])
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,19 @@ PAGED.page_table[:, 1] = -1
         ({"new_lengths": [1]}, ValueError, r"new_lengths must have the batch shape \(2,\)"),
         ({"rotary": 10_000.0}, TypeError, "rotary must be"),
         ({"rotary": TABLES}, ValueError, "1 to 8 pairs"),
+        ({"positions": np.zeros((2, 3))}, ValueError, "positions only place rotary embeddings"),
+        ({"positions": [1, 2], "rotary": TABLES}, ValueError, r"positions must have shape \(2, 3\)"),
+        (
+            {"tree_mask": np.ones((2, 2), bool)},
+            ValueError,
+            r"tree_mask must have shape \[2, 3, W\] or \[3, W\]",
+        ),
+        (PACKED, ValueError, "new_lengths must say how many rows each sequence has"),
+        (PACKED | {"new_lengths": [2, 2]}, ValueError, "new_lengths must sum to at most query's 3 tokens"),
+        ({"cache": LATENT}, ValueError, "value must be None for a latent cache"),
+        ({"cache": PLAIN.replace(value_dim=8)}, ValueError, "cache.values must be None in a latent cache"),
+        ({"cache": PLAIN.replace(values=None)}, TypeError, "cache.values must be an array"),
+        ({"cache": LATENT, "value": None, "rotary": TABLES}, ValueError, "all 16 are values"),
         ({"batch_invariant": 1}, TypeError, "batch_invariant must be True or False"),
         ({"implementation": "cudnn"}, ValueError, "cannot read a cache"),
     ],
@@ -76,6 +90,7 @@ def test_bad_arguments(changes, error, message):
         ({"max_length": 0}, ValueError, "max_length must be a positive int"),
         ({"head_dim": 8.0}, TypeError, "head_dim must be a positive int"),
         ({"dtype": jnp.int8}, TypeError, "dtype must be one of .* got int8"),
+        ({"latent": True}, ValueError, "value_dim must be an int from 1 to the head size, 8"),
         ({"key_scale": 0.0}, ValueError, "key_scale must be positive"),
         ({"value_scale": [1.0, 2.0]}, ValueError, r"value_scale must be a number or have shape \(1,\)"),
     ],
@@ -93,6 +108,15 @@ def test_a_cache_that_kernels_cannot_read_is_refused_or_announced(backend):
         jax.eval_shape(lambda: cached_attention(token, token, token, PLAIN, implementation=backend.name))
     with pytest.warns(pallas_flash.FallbackWarning, match="query is float32"):
         jax.eval_shape(lambda: cached_attention(token, token, token, PLAIN))
+
+
+def test_bad_paths_and_bad_stacks():
+    with pytest.raises(ValueError, match=r"accepted must have shape \[2, W\]"):
+        PLAIN.keep([True], start=0)
+    with pytest.raises(TypeError, match=r"caches must be one PagedKVCache .* got list"):
+        pallas_flash.scan_layers(None, 0, [PAGED])
+    with pytest.raises(ValueError, match="caches must be stacked along one axis"):
+        pallas_flash.scan_layers(None, 0, PAGED)
 
 
 def test_there_is_no_gradient():

@@ -88,3 +88,22 @@ def test_input_positions_place_the_rotation():
 def test_what_a_cache_cannot_honour_is_refused(attributes, arguments, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: nnx_layer(**attributes)(X, **{"cache": contiguous()} | arguments))
+
+
+@pytest.mark.parametrize("make_layer", [nnx_layer, pytest.param(linen_layer, marks=pytest.mark.slow)])
+def test_a_packed_tree_equals_the_whole_call_on_each_path(make_layer):
+    """The first sequence has a root with two children, and the second a chain of two."""
+    layer, tree = make_layer(), np.array([[1, 0, 0], [1, 1, 0], [1, 0, 1], [1, 0, 0], [1, 1, 0]], bool)
+
+    @caches.jit
+    def run(cache):
+        packed, _ = layer(X[0, :5], cache=cache, new_lengths=np.array([3, 2]), tree_mask=tree)
+        return packed[paths], layer(X[0, paths])
+
+    paths = np.array([[0, 1], [0, 2], [3, 4]])
+    np.testing.assert_allclose(*run(paged()), atol=1e-5)
+
+
+def test_a_latent_cache_is_refused():
+    with pytest.raises(ValueError, match="cache must not be latent"):
+        jax.eval_shape(lambda: nnx_layer()(X, cache=KVCache.create(2, 20, 2, 8, value_dim=4, latent=True)))

@@ -24,14 +24,16 @@ class TreeMask(Mask):
     @classmethod
     def of(cls, mask: Array, first_new: Array, first_row: Array | None) -> "TreeMask":
         """`mask` is boolean, `[B or 1, rows, width]`."""
-        words, width = _as_words(mask), mask.shape[-1]
+        words, width = _as_words(~mask), mask.shape[-1]
         # With one word for a row, a kernel loads that once instead of once for each score.
         words = words[..., 0] if width <= _WORD else words
         placeholder = jnp.zeros(words.shape[1:], jnp.int32)
 
         def is_seen(row: Array, place: Array) -> Array:
-            word = placeholder[row] if width <= _WORD else placeholder[row, place >> 5]
-            return (place < 0) | (place >= width) | ((word >> (place & _WORD - 1)) & 1 == 1)
+            if width <= _WORD:  # A shift by a negative place, or one past the word, leaves no bit.
+                return lax.shift_right_logical(placeholder[row], place) & 1 == 0
+            is_hidden = (placeholder[row, place >> 5] >> (place & _WORD - 1)) & 1 == 1
+            return (place < 0) | (place >= width) | ~is_hidden
 
         scalars = [jnp.int32] * 2
         function = trace_function(cls.argument, is_seen, scalars, jnp.bool_, 1, contextlib.nullcontext)

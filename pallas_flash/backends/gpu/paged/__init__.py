@@ -77,13 +77,19 @@ def forward(problem: Problem, options: Options) -> Result:
 
 
 def leaves_singles(problem: CachedProblem, backend: str) -> bool:
-    """Whether the decode kernel takes the packed sequences that have one query. It divides them by the batch."""
-    return problem.query_starts is not None and decode.reads(problem.pages) and not problem.batch_invariant
+    """Whether the decode kernel takes the packed sequences that have one query.
+
+    Hopper's kernel streams 16-bit keys as fast, and in one launch their loads overlap the prompts' matmuls.
+    """
+    streams = backend == "hopper" and problem.pages.keys.dtype.itemsize == 2
+    can_leave = problem.query_starts is not None and decode.reads(problem.pages)
+    return can_leave and not streams and not problem.batch_invariant
 
 
 def attend_to_cache(problem: CachedProblem, backend: str, target: Target) -> Attended:
     call = Call(problem.query, problem.pages, problem.placed_rules, query_starts=problem.query_starts)
-    choice, leaves = configs.choose(call, backend, target), leaves_singles(problem, backend)
+    choice = configs.choose(call, backend, target, problem.batch_invariant)
+    leaves = leaves_singles(problem, backend)
     division = Division.of(call, choice.tiles.block_q, choice.at_once, not problem.batch_invariant, leaves)
     result = _run(call, (call.num_sequences,), choice, division, problem.returns_residual, target)
     return Attended.of(decode.attend_to_singles(call, result, target) if leaves else result, problem)

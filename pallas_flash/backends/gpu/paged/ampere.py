@@ -66,6 +66,5 @@ class Kernel(PagedKernel, forward.Kernel):  # type: ignore[misc]
         for (part, work, _), running, total in zip(tiles, states, sums, strict=True):
             normaliser, finished = self.finish_tile(self.softmax, running, work, part)
             output = total * self.softmax.rows.spread(normaliser, total)
-            self.store_tile(
-                work, part, output, finished, self.shared.queries[part].columns(0, self.value_size)
-            )
+            self.store_output(work, part, output, self.shared.queries[part].columns(0, self.value_size))
+            self.store_softmax(work, part, finished)

@@ -1,5 +1,6 @@
 """Which paged kernel runs a call, and with which tiles."""
 
+import sys
 from typing import Any, NamedTuple
 
 from pallas_flash.backends.gpu.ampere import tiles as ampere_tiles
@@ -17,6 +18,8 @@ from pallas_flash.core.problem import Kind
 
 _INTERPRETED_MULTIPROCESSORS = 8  # Few, so that a small call has both whole and split tiles.
 _HOPPER_BLOCK_KV = {64: 128, 128: 128, 192: 64, 256: 64}  # By head size.
+# Widening a block of FP8 takes the same time however many rows then use it.
+_TALL = ForwardTiles(192, 96, overlap=False)
 
 
 class Choice(NamedTuple):
@@ -29,19 +32,27 @@ class Choice(NamedTuple):
     is_persistent: bool  # Whether a block draws jobs from a counter, or has one.
 
 
-def choose(call: Call, backend: str, target: Target) -> Choice:
-    """The tiles depend on the size of the batch only if it is packed into fewer than 65 rows."""
+def choose(call: Call, backend: str, target: Target, batch_invariant: bool = False) -> Choice:
     pages, dtype = call.pages, call.query.dtype
     count = _INTERPRETED_MULTIPROCESSORS if target.compute_capability is None else target.multiprocessors
     if max(pages.head_sizes) > LARGEST_HEAD:
         wide = latent.Tiles()
-        return Choice("flash_latent", latent.Kernel, wide, latent.scratch(wide, pages, dtype), 3, count, True)
-    is_short = call.query.shape[1] * call.packing.group_size <= TILE_ROWS
+        return Choice(
+            "flash_latent",
+            latent.Kernel,
+            wide,
+            latent.scratch(wide, pages, dtype),
+            wide.warpgroups + 1,
+            count,
+            True,
+        )
+    # The most that a sequence can have. With packed queries, that says something of the batch.
+    num_rows = sys.maxsize if batch_invariant else call.query.shape[1] * call.packing.group_size
     if backend == "hopper":
-        tiles: Any = _hopper_tiles(call, is_short)
+        tiles: Any = _hopper_tiles(call, num_rows)
         scratch: Any = hopper.scratch(tiles, pages, dtype)
         return Choice("flash_paged", hopper.Kernel, tiles, scratch, tiles.warpgroups + 1, count, True)
-    tiles = _ampere_tiles(call, is_short, target)
+    tiles = _ampere_tiles(call, num_rows, target)
     scratch, at_once = ampere.scratch(tiles, pages, dtype), 2 // tiles.warpgroups * count
     return Choice("flash_paged_mma", ampere.Kernel, tiles, scratch, tiles.warpgroups, at_once, False)
 
@@ -50,21 +61,20 @@ def _head_size(call: Call) -> int:
     return round_up(max(call.pages.head_sizes), PANEL)
 
 
-def _hopper_tiles(call: Call, is_short: bool) -> ForwardTiles:
-    """FP8 spends a while in its slot being widened, so it needs a third stage more than a second of queries."""
-    tiles = ForwardTiles(TILE_ROWS if is_short else 2 * TILE_ROWS, _HOPPER_BLOCK_KV[_head_size(call)])
-    deep = [
-        tiles._replace(stages=3),
-        *[tiles._replace(stages=3, query_stages=1)] * (call.pages.keys.dtype.itemsize == 1),
-    ]
-    options = [*deep, tiles, tiles._replace(query_stages=1)]
-    return next(
-        x for x in options if shared_bytes(hopper.scratch(x, call.pages, call.query.dtype)) <= SHARED_MEMORY
-    )
+def _hopper_tiles(call: Call, num_rows: int) -> ForwardTiles:
+    """FP8 spends a step in its slot being widened, so it needs a third stage more than a second of queries."""
+    size, is_fp8 = _head_size(call), call.pages.keys.dtype.itemsize == 1
+    tiles = ForwardTiles(TILE_ROWS if num_rows <= TILE_ROWS else 2 * TILE_ROWS, _HOPPER_BLOCK_KV[size])
+    if is_fp8 and size <= 128 and num_rows > 2 * _TALL.block_q and call.rules.kind is Kind.PLAIN:
+        tiles = _TALL
+    depths = [(3, 2), (3, 1), (2, 2), (2, 1)] if is_fp8 else [(2, 2), (2, 1)]
+    options = (tiles._replace(stages=stages, query_stages=queries) for stages, queries in depths)
+    fits = lambda tiles: shared_bytes(hopper.scratch(tiles, call.pages, call.query.dtype)) <= SHARED_MEMORY
+    return next(filter(fits, options))
 
 
-def _ampere_tiles(call: Call, is_short: bool, target: Target) -> ampere_tiles.ForwardTiles:
+def _ampere_tiles(call: Call, num_rows: int, target: Target) -> ampere_tiles.ForwardTiles:
     tiles = table_for(target).rows[_head_size(call), call.rules.kind is not Kind.PLAIN].forward
-    if not is_short:
+    if num_rows > TILE_ROWS:
         return tiles
     return ampere_tiles.ForwardTiles(TILE_ROWS, 64 if _head_size(call) <= 128 else 32, 1, stages=2)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,8 +25,15 @@ from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix
 from pallas_flash.core.numerics.softmax import OnlineSoftmax, Running
 from pallas_flash.core.pages import Pages, Side
 
-# Of a thread that computes and of one that loads, by the warpgroups that compute.
-_REGISTERS = {2: (224, 56), 3: (160, 32)}
+# Of a thread that computes, by the warpgroups that do. A block's threads start with an equal share.
+_REGISTERS = {2: 224, 3: 152}
+_LOADING_REGISTERS, _REGISTER_FILE = 56, 512
+
+
+class Role(NamedTuple):
+    run: Callable[[], None]
+    registers: Any  # Of a thread. None if the block has so few warpgroups that all have the most.
+    warpgroups: int = 1
 
 
 def pipeline(stages: int, readers: int) -> Pipeline:
@@ -36,24 +43,24 @@ def pipeline(stages: int, readers: int) -> Pipeline:
     )
 
 
-def specialize(load: Callable[[], None], *roles: Callable[[], None], warpgroups: int) -> None:
-    """Runs `load` on the last warpgroup. The others have one of the `roles` each, or all the only one."""
-    index, registers = warpgroup_index(), _REGISTERS.get(warpgroups)
+def specialize(load: Callable[[], None], *roles: Role) -> None:
+    """Runs the `roles` on the first warpgroups, and `load` on the last."""
 
-    @pl.when(index == warpgroups)
-    def _() -> None:
-        if registers:
-            plgpu.set_max_registers(registers[1], action="decrease")
+    def load_to_the_end() -> None:
         load()
         cp_async.commit()
         cp_async.wait()  # A thread must outlive its copies, which arrive at barriers in its name.
 
-    @pl.when(index < warpgroups)
-    def _() -> None:
-        if registers:
-            plgpu.set_max_registers(registers[0], action="increase")
-        for number, role in enumerate(roles):
-            pl.when(len(roles) == 1 or index == number)(role)
+    def run(role: Role) -> None:
+        if roles[0].registers is not None:
+            action = "increase" if role.registers > _REGISTER_FILE // (count + 1) else "decrease"
+            plgpu.set_max_registers(role.registers, action=action)
+        role.run()
+
+    index, first, count = warpgroup_index(), 0, sum(role.warpgroups for role in roles)
+    for role in (*roles, Role(load_to_the_end, _LOADING_REGISTERS)):
+        pl.when((first <= index) & (index < first + role.warpgroups))(functools.partial(run, role))
+        first += role.warpgroups
 
 
 def scratch(tiles: ForwardTiles, pages: Pages, dtype: Any) -> forward.Scratch:
@@ -71,6 +78,17 @@ def scratch(tiles: ForwardTiles, pages: Pages, dtype: Any) -> forward.Scratch:
     )
 
 
+class _Stream(NamedTuple):
+    """The keys or the values."""
+
+    side: Side
+    buffer: Buffer
+    pipeline: Pipeline
+
+    def block(self, item: Array) -> Matrix:
+        return self.buffer[self.pipeline.ready.slot(item)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel(PagedKernel, forward.Kernel):  # type: ignore[misc]
     make_arithmetic: Any = SixteenBits
@@ -86,51 +104,47 @@ class Kernel(PagedKernel, forward.Kernel):  # type: ignore[misc]
             attend = functools.partial(self.attend, ping_pong=PingPong(self.warpgroup, count))
             queue.follow(self.jobs, attend, jnp.int32(0))
 
-        specialize(load, compute, warpgroups=count)
+        specialize(load, Role(compute, _REGISTERS.get(count), count))
 
     def load(self, job: Any, done: Array) -> Array:
-        """Keys run a step ahead of values. FP8 is widened one round after its copies were started."""
+        """Keys run a step ahead of values. FP8 is widened while the next step's copies are on their way."""
         work, shared = self.plan(job), self.shared
         steps, (key_side, value_side) = work.walk.count, self.pages.sides
-        keys, values = (
-            (key_side, shared.keys, shared.key_pipeline),
-            (value_side, shared.values, shared.value_pipeline),
-        )
+        keys = _Stream(key_side, shared.keys, shared.key_pipeline)
+        values = _Stream(value_side, shared.values, shared.value_pipeline)
 
         def look_up(step: Any) -> Array:
             return self.look_up(work, self.key_start(work, jnp.minimum(step, steps - 1)), self.tiles.block_kv)
 
         def visit(step: Array, tokens: Array) -> Array:
-            next_tokens = look_up(step + 1)
-            pl.when(step + 1 < steps)(lambda: self.fill(*keys, work, next_tokens, done + step + 1))
-            self.fill(*values, work, tokens, done + step)
+            item, next_tokens = done + step, look_up(step + 1)
+            pl.when(step + 1 < steps)(lambda: self.fill(keys, work, next_tokens, item + 1))
+            self.fill(values, work, tokens, item)
             if self.is_fp8:
                 cp_async.commit()
                 cp_async.wait(later=1)
-                self.hand_on(*keys, done + step)
-                pl.when(step > 0)(lambda: self.hand_on(*values, done + step - 1))
+                self.widen(keys.block(item), key_side)
+                pl.when(step > 0)(lambda: self.widen(values.block(item - 1), value_side))
+                keys.pipeline.ready.publish(item)  # Its fence covers the values too.
+                pl.when(step > 0)(lambda: values.pipeline.ready.arrive(item - 1))
             return next_tokens
 
-        tokens = look_up(0)
-        self.fill(*keys, work, tokens, done)
+        tokens, last = look_up(0), done + steps - 1
+        self.fill(keys, work, tokens, done)
         self.load_queries(work)
         cp_async.commit()
         lax.fori_loop(0, steps, visit, tokens)
         if self.is_fp8:
             cp_async.wait()
-            self.hand_on(*values, done + steps - 1)
+            self.widen(values.block(last), value_side)
+            values.pipeline.ready.publish(last)
         return done + steps
 
-    def fill(
-        self, side: Side, buffer: Buffer, pipeline: Pipeline, work: Work, tokens: Array, item: Array
-    ) -> None:
-        rows.gather(self.key_rows(side, work, tokens), buffer[pipeline.acquire(item)])
+    def fill(self, stream: _Stream, work: Work, tokens: Array, item: Array) -> None:
+        stream.pipeline.acquire(item)
+        rows.gather(self.key_rows(stream.side, work, tokens), stream.block(item))
         if not self.is_fp8:
-            rows.arrive_on_landing(pipeline.ready, item)
-
-    def hand_on(self, side: Side, buffer: Buffer, pipeline: Pipeline, item: Array) -> None:
-        self.widen(buffer[pipeline.ready.slot(item)], side)
-        pipeline.ready.publish(item)
+            rows.arrive_on_landing(stream.pipeline.ready, item)
 
     def load_queries(self, work: Work) -> None:
         pipeline = self.shared.query_pipeline
@@ -152,9 +166,8 @@ class Kernel(PagedKernel, forward.Kernel):  # type: ignore[misc]
 
     def store(self, work: Work, output: Array, finished: Any) -> None:
         slot = self.shared.query_pipeline.ready.slot(self.query_item(work.job.number))
-        self.store_tile(
-            work, self.part, output, finished, self.shared.queries[slot].columns(0, self.value_size)
-        )
+        self.store_output(work, self.part, output, self.shared.queries[slot].columns(0, self.value_size))
+        self.store_softmax(work, self.part, finished)
         if self.tiles.query_stages == 1:
             self.release_queries(work.job.number)
 

@@ -76,6 +76,8 @@ class Finished(NamedTuple):
 class PagedKernel(ForwardKernel[Any, Any]):
     """Comes before a family's forward kernel among the bases. `Work.query_start` counts packed rows."""
 
+    outputs: Outputs  # type: ignore[assignment]
+
     @property
     def division(self) -> Division:
         return self.schedule  # type: ignore[return-value]
@@ -175,46 +177,40 @@ class PagedKernel(ForwardKernel[Any, Any]):
             normaliser = jnp.where(work.job.share.parts > 1, 1.0, normaliser)
         return normaliser, Finished(statistics, Running(running.maximum, softmax.rows.sum(running.total)))
 
-    def store_tile(
-        self, work: Any, part: Index, output: Array, finished: Finished | None, through: Matrix
-    ) -> None:
-        """`through` is free shared memory, whose columns are the channels that `output` has."""
-        is_split = work.job.share.parts > 1
-        pl.when(is_split)(lambda: self._store_part(work, part, output, finished, through.column))
-        pl.when(work.job.share.parts == 1)(lambda: self._store_whole(work, part, output, finished, through))
-
     def write(self, tile: Array, target: Matrix) -> None:
         mma.write(tile, target)
 
-    def _store_whole(
-        self, work: Work, part: Index, output: Array, finished: Finished | None, through: Matrix
-    ) -> None:
-        result: Any = self.outputs.result  # type: ignore[attr-defined]
-        target = self.query_rows(result.output, work, part)
-        self.write(output, through)
-        size = min(through.num_columns, target.size - through.column)
-        rows.scatter(through, target._replace(size=size), through.column)
-        if finished is None or result.statistics is None:
-            return
-        exists, token, head = self.own_rows(work, part)
-        _, num_heads, num_queries = result.statistics.log_sum_exp.shape
-        sequence, token = divide(token, num_queries)
-        places = jnp.where(exists, (sequence * num_heads + head) * num_queries + token, -1)
-        for values, ref in zip(*map(jax.tree.leaves, (finished.statistics, result.statistics)), strict=True):
-            rows.scatter_numbers(values, ref, places)
+    def store_output(self, work: Any, part: Index, output: Array, through: Matrix) -> None:
+        """`through` is free shared memory, whose columns are the channels that `output` has."""
 
-    def _store_part(
-        self, work: Any, part: Index, output: Array, finished: Finished | None, column: int
-    ) -> None:
-        job, partials = work.job, self.outputs.partials  # type: ignore[attr-defined]
-        slot = job.share.slot(job.tile, job.key_head, self.division.key_heads) + job.part
-
-        def write(tile: Array, ref: Ref, column: int = 0) -> None:
-            direct.store(tile, ref.at[slot, part], 0, column, row_stride=ref.shape[-1])
-
-        @pl.when(self.first_row(work, part) + 16 * warp_index() < self.num_rows(work))
+        @pl.when(work.job.share.parts == 1)
         def _() -> None:
-            write(output, partials.outputs, column)
-            if finished is not None:
-                for values, ref in zip(finished.running, (partials.maxima, partials.totals), strict=True):
-                    write(RegisterRows().spread(values, zeros(8)), ref)
+            target = self.query_rows(self.outputs.result.output, work, part)
+            self.write(output, through)
+            size = min(through.num_columns, target.size - through.column)
+            rows.scatter(through, target._replace(size=size), through.column)
+
+        if (partials := self.outputs.partials) is not None:
+            self._store_in_slot(work, part, [(output, partials.outputs)], through.column)
+
+    def store_softmax(self, work: Any, part: Index, finished: Finished) -> None:
+        if (partials := self.outputs.partials) is not None:
+            tiles = (RegisterRows().spread(values, zeros(8)) for values in finished.running)
+            self._store_in_slot(work, part, list(zip(tiles, (partials.maxima, partials.totals), strict=True)))
+        if (statistics := self.outputs.result.statistics) is None:
+            return
+        (exists, token, head), (_, num_heads, num_queries) = self.own_rows(work, part), statistics[0].shape
+        sequence, token = divide(token, num_queries)
+        place = (sequence * num_heads + head) * num_queries + token
+        for values, ref in zip(*map(jax.tree.leaves, (finished.statistics, statistics)), strict=True):
+            rows.scatter_numbers(values, ref, jnp.where(exists & (work.job.share.parts == 1), place, -1))
+
+    def _store_in_slot(self, work: Any, part: Index, tiles: list[tuple[Array, Ref]], column: int = 0) -> None:
+        """If the job is one part of several, from the warps that have rows."""
+        job, has_rows = work.job, self.first_row(work, part) + 16 * warp_index() < self.num_rows(work)
+
+        @pl.when((job.share.parts > 1) & has_rows)
+        def _() -> None:
+            slot = job.share.slot(job.tile, job.key_head, self.division.key_heads) + job.part
+            for tile, ref in tiles:
+                direct.store(tile, ref.at[slot, part], 0, column, row_stride=ref.shape[-1])

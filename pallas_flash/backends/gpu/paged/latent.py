@@ -1,10 +1,11 @@
 """The kernel for wide latent heads on Hopper, after FlashMLA. Values are the first channels of the keys.
 
-An output of 512 channels does not fit a warpgroup's registers, so two share 64 packed rows and each sums half of
-the channels. The first also computes the scores and the softmax, and hands its weights to the second.
+An output of 512 channels does not fit a warpgroup's registers. So three share 64 packed rows: one computes the
+scores and their softmax, and hands the weights to two others, which each sum half of the values' channels.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from pallas_flash.backends.gpu.common.passes.forward_pass import Work
 from pallas_flash.backends.gpu.common.scheduler import Queue
 from pallas_flash.backends.gpu.common.tile import RegisterRows, masked_scores, rescale_rows, zeros
 from pallas_flash.backends.gpu.paged import rows
-from pallas_flash.backends.gpu.paged.hopper import pipeline, specialize
+from pallas_flash.backends.gpu.paged.hopper import Role, pipeline, specialize
 from pallas_flash.backends.gpu.paged.kernel import PagedKernel
 from pallas_flash.backends.gpu.ptx import cp_async, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, first_element, keep_wide, ptx, with_twin
@@ -27,14 +28,15 @@ from pallas_flash.core.numerics.softmax import LAZY_SLACK, OnlineSoftmax, Runnin
 from pallas_flash.core.pages import Pages
 
 LARGEST_HEAD, LARGEST_VALUES = 576, 512
-PREFETCHED = 1  # Blocks on their way to the L2 cache. Shared memory has room for only two.
+_SCORING_REGISTERS, _SUMMING_REGISTERS = 120, 168
+_WIDEST = 128  # Of one matmul. ptxas fits each into the 128 registers that a thread is launched with.
 
 
 class Tiles(NamedTuple):
     block_q: int = TILE_ROWS
     block_kv: int = 64
     stages: int = 2
-    warpgroups: int = 2
+    warpgroups: int = 3
 
 
 class Scratch(NamedTuple):
@@ -54,10 +56,10 @@ def scratch(tiles: Tiles, pages: Pages, dtype: Any) -> Scratch:
         Buffer.declare(tiles.stages, tiles.block_kv, pages.head_sizes[0], dtype),
         Buffer.declare(1, TILE_ROWS, tiles.block_kv, dtype),
         plgpu.SMEM((TILE_ROWS,), jnp.int32),
+        pipeline(1, readers=tiles.warpgroups),
+        pipeline(tiles.stages, readers=tiles.warpgroups),
         pipeline(1, readers=2),
-        pipeline(tiles.stages, readers=2),
-        pipeline(1, readers=1),
-        Queue.declare(3),
+        Queue.declare(tiles.warpgroups + 1),
     )
 
 
@@ -71,39 +73,31 @@ class Kernel(PagedKernel):
         def load() -> None:
             queue.lead_together(self.jobs, self.outputs.counter, self.load, start)
 
-        def first() -> None:
-            queue.follow(self.jobs, self.score_and_sum, start)
+        def role(work: Any, registers: int) -> Role:
+            return Role(lambda: queue.follow(self.jobs, work, start), registers)  # type: ignore[arg-type]
 
-        def second() -> None:
-            queue.follow(self.jobs, self.sum_the_rest, start)
+        halves = (role(functools.partial(self.sum_values, half), _SUMMING_REGISTERS) for half in range(2))
+        specialize(load, role(self.score, _SCORING_REGISTERS), *halves)
 
-        specialize(load, first, second, warpgroups=2)
-
-    def channels(self, matrix: Matrix, half: int) -> Matrix:
+    def channels(self, matrix: Matrix, half: int) -> list[Matrix]:
         middle = round_up(self.value_size // 2, PANEL)
-        return matrix.columns(middle, self.value_size - middle) if half else matrix.columns(0, middle)
+        start, stop = (middle, self.value_size) if half else (0, middle)
+        return [matrix.columns(first, min(_WIDEST, stop - first)) for first in range(start, stop, _WIDEST)]
 
     def load(self, job: Any, done: Array) -> Array:
         work, shared, side = self.plan(job), self.shared, self.pages.sides[0]
         steps, size = work.walk.count, self.tiles.block_kv
 
-        def block(step: Any) -> rows.Rows:
-            return self.key_rows(side, work, self.look_up(work, self.key_start(work, step), size))
-
-        def prefetch(step: Any) -> None:
-            pl.when(step < steps)(lambda: rows.prefetch(block(step), size))
-
         @pl.loop(0, steps)
         def _(step: Array) -> None:
-            source, item = block(step), done + step
+            tokens, item = self.look_up(work, self.key_start(work, step), size), done + step
+            source = self.key_rows(side, work, tokens)
             target = shared.keys[shared.key_pipeline.acquire(item)]
             rows.gather(source, target)
             if not self.is_fp8:
                 rows.arrive_on_landing(shared.key_pipeline.ready, item)
             cp_async.commit()
             pl.when(step == 0)(lambda: self.load_queries(work))
-            if PREFETCHED:
-                prefetch(step + PREFETCHED)
             if self.is_fp8:
                 cp_async.wait()
                 self.widen(target, side)
@@ -118,31 +112,26 @@ class Kernel(PagedKernel):
         )
         rows.arrive_on_landing(pipeline.ready, number)
 
-    def score_and_sum(self, job: Any, done: Array) -> Array:
+    def score(self, job: Any, done: Array) -> Array:
         work, shared = self.plan(job), self.shared
         softmax = OnlineSoftmax(RegisterRows(), work.rules.unbounded, LAZY_SLACK)
-        query = shared.queries[shared.query_pipeline.wait(job.number)]
+        query = shared.queries[shared.query_pipeline.wait(job.number)].columns(0, self.head_size)
 
-        def visit(step: Array, state: tuple[Running, Array]) -> tuple[Running, Array]:
-            keys = shared.keys[shared.key_pipeline.wait(done + step)]
-            pending = wgmma.start(query.columns(0, self.head_size), keys.columns(0, self.head_size).T)
-            place = self.locate(work, step, 0)
-            scores = masked_scores(work.rules, wgmma.finish(pending), *place)
-            running, weights, rescale = softmax.update(state[0], scores)
-            weights = keep_wide(weights).astype(keys.dtype)
-            self.hand_over(done + step + job.number, rescale, weights)
-            output = wgmma.finish(
-                wgmma.start(weights, self.channels(keys, 0), rescale_rows(state[1], rescale))
-            )
+        def visit(step: Array, running: Running) -> Running:
+            keys = shared.keys[shared.key_pipeline.wait(done + step)].columns(0, self.head_size)
+            pending, place = wgmma.start(query, keys.T), self.locate(work, step, 0)
+            products = wgmma.finish(pending)
             shared.key_pipeline.release(done + step)
-            return running, output
+            running, weights, rescale = softmax.update(running, masked_scores(work.rules, products, *place))
+            self.hand_over(done + step + job.number, rescale, keep_wide(weights))
+            return running
 
         nothing_yet = Running(softmax.rows.max(zeros(8) + jnp.finfo(jnp.float32).min), zeros(8))
-        state = nothing_yet, zeros(self.channels(query, 0).num_columns)
-        running, output = lax.fori_loop(0, work.walk.count, visit, state)
+        running = lax.fori_loop(0, work.walk.count, visit, nothing_yet)
+        shared.query_pipeline.release(job.number)
         normaliser, finished = self.finish_tile(softmax, running, work, 0)
         self.hand_over(done + work.walk.count + job.number, normaliser, None)
-        self.finish(work, output, normaliser, finished, self.channels(query, 0))
+        self.store_softmax(work, 0, finished)
         return done + work.walk.count
 
     def hand_over(self, item: Array, factors: Array, weights: Array | None) -> None:
@@ -152,31 +141,34 @@ class Kernel(PagedKernel):
             self.shared.weights[slot].write(weights)
         self.shared.exchange.ready.publish(item)
 
-    def sum_the_rest(self, job: Any, done: Array) -> Array:
+    def sum_values(self, half: int, job: Any, done: Array) -> Array:
         work, shared, exchange = self.plan(job), self.shared, self.shared.exchange
-        through = self.channels(shared.queries[shared.query_pipeline.wait(job.number)], 1)
+        throughs = self.channels(shared.queries[shared.query_pipeline.wait(job.number)], half)
 
-        def visit(step: Array, output: Array) -> Array:
-            values = self.channels(shared.keys[shared.key_pipeline.wait(done + step)], 1)
-            weights = shared.weights[exchange.wait(done + step + job.number)]
-            output = wgmma.finish(
-                wgmma.start(weights, values, rescale_rows(output, _take_rows(shared.factors)))
+        def visit(step: Array, outputs: list[Array]) -> list[Array]:
+            values = self.channels(shared.keys[shared.key_pipeline.wait(done + step)], half)
+            weights, factors = (
+                shared.weights[exchange.wait(done + step + job.number)],
+                _take_rows(shared.factors),
             )
-            exchange.release(done + step + job.number)
+            outputs = [rescale_rows(output, factors) for output in outputs]
+            pending = [wgmma.start(weights, *pair) for pair in zip(values, outputs, strict=True)]
+            outputs = list(map(wgmma.finish, pending))
             shared.key_pipeline.release(done + step)
-            return output
+            exchange.release(done + step + job.number)
+            return outputs
 
-        output = lax.fori_loop(0, work.walk.count, visit, zeros(through.num_columns))
+        outputs = lax.fori_loop(0, work.walk.count, visit, [zeros(x.num_columns) for x in throughs])
         last = done + work.walk.count + job.number
-        exchange.wait(last)  # The first warpgroup has no more use for the queries either.
+        exchange.wait(
+            last
+        )  # The scores have no more use for the queries, so the output may take their place.
         normaliser = _take_rows(shared.factors)
         exchange.release(last)
-        self.finish(work, output, normaliser, None, through)
+        for output, through in zip(outputs, throughs, strict=True):
+            self.store_output(work, 0, output * RegisterRows().spread(normaliser, output), through)
+        shared.query_pipeline.release(job.number)
         return done + work.walk.count
-
-    def finish(self, work: Work, output: Array, normaliser: Array, finished: Any, through: Matrix) -> None:
-        self.store_tile(work, 0, output * RegisterRows().spread(normaliser, output), finished, through)
-        self.shared.query_pipeline.release(work.job.number)
 
     def write(self, tile: Array, target: Matrix) -> None:
         target.write(tile)

@@ -29,6 +29,7 @@ from pallas_flash.core.tile import Index
 
 MOST_ROWS = 32 * WARPS
 _ROWS_AT_ONCE = 4  # Of a warp: eight lanes have 128 bytes of each.
+_LOADS_AHEAD = 4  # Pieces of FP8, of four registers each.
 
 
 class Rows(NamedTuple):
@@ -80,23 +81,34 @@ def gather(source: Rows, target: Matrix) -> None:
 def widen(matrix: Matrix, size: int, by_instruction: bool) -> None:
     """Turns the FP8 that the calling thread has gathered into the matrix's dtype, in place.
 
-    Its 16 bytes have landed in one half of the 32 that they become: the second half for the last four lanes of
-    a row, so that no two lanes meet in a bank.
+    Its 16 bytes have landed in one half of the 32 that they become: the second half for the last four lanes
+    of a row, so that no two lanes meet in a bank. Loads run ahead, since ptxas moves none above a store.
     """
-    lines = [".reg .pred exists, swaps; .reg .b32 to, other, x<4>, y<4>, z<8>; setp.ge.s32 swaps, $piece, 4;"]
-    for down in range(0, matrix.num_rows // WARPS, _ROWS_AT_ONCE):
-        lines.append(f"xor.b32 to, $shared, {16 * (down & 4)}; xor.b32 other, to, 16;")
-        for offset, _, pieces in _across(matrix, size, down, is_fp8=True):
-            guard = "" if pieces == 8 else "@exists "
-            lines.append(f"setp.lt.s32 exists, $piece, {pieces};")
-            lines.append(f"{guard}ld.shared.v4.b32 {{x0, x1, x2, x3}}, [to + {offset}];")
-            lines += [f"selp.b32 y{i}, x{i ^ 2}, x{i}, swaps;" for i in range(4)]
-            for i in range(4):
-                lines.append(
-                    fp8.widen_in_order(f"y{i}", f"z{2 * i}", f"z{2 * i + 1}", matrix.dtype, by_instruction)
-                )
-            lines.append(f"{guard}st.shared.v4.b32 [to + {offset}], {{z0, z1, z2, z3}};")
-            lines.append(f"{guard}st.shared.v4.b32 [other + {offset}], {{z4, z5, z6, z7}};")
+    downs = range(0, matrix.num_rows // WARPS, _ROWS_AT_ONCE)
+    pieces = [(16 * (down & 4), *across) for down in downs for across in _across(matrix, size, down, True)]
+
+    def access(number: int, instruction: str, flip: int = 0) -> str:
+        swizzle, offset, _, count = pieces[number]
+        guard = "" if count == 8 else f"setp.lt.s32 exists, $piece, {count}; @exists"
+        return f"xor.b32 to, $shared, {swizzle ^ flip}; {guard} {instruction.replace('ADDRESS', f'to + {offset}')};"
+
+    def load(number: int) -> str:
+        registers = ", ".join(f"x{4 * number + i}" for i in range(4))
+        return access(number, f"ld.shared.v4.b32 {{{registers}}}, [ADDRESS]")
+
+    lines = [
+        f".reg .pred exists, swaps; .reg .b32 to, x<{4 * len(pieces)}>, y, z<8>;",
+        "setp.ge.s32 swaps, $piece, 4;",
+    ]
+    lines += map(load, range(min(_LOADS_AHEAD, len(pieces))))
+    for number in range(len(pieces)):
+        for i in range(4):
+            lines.append(f"selp.b32 y, x{4 * number + (i ^ 2)}, x{4 * number + i}, swaps;")
+            lines.append(fp8.widen_in_order("y", f"z{2 * i}", f"z{2 * i + 1}", matrix.dtype, by_instruction))
+        if number + _LOADS_AHEAD < len(pieces):
+            lines.append(load(number + _LOADS_AHEAD))
+        lines.append(access(number, "st.shared.v4.b32 [ADDRESS], {z0, z1, z2, z3}"))
+        lines.append(access(number, "st.shared.v4.b32 [ADDRESS], {z4, z5, z6, z7}", flip=16))
     ptx("\n".join(lines), shared=_first_piece(matrix, is_fp8=True), piece=lane_index() & 7)
 
 
@@ -106,15 +118,6 @@ def arrive_on_landing(barriers: Barriers, event: Index) -> None:
     text = "cp.async.mbarrier.arrive.shared::cta.b64 [$barrier]; bar.warp.sync 0xffffffff;"
     ptx(text, barrier=barriers.address(event))
     barriers.arrive(event)
-
-
-@with_twin(nothing)
-def prefetch(source: Rows, num_rows: int) -> None:
-    """Brings the rows into the L2 cache. Needs Hopper."""
-    text = f""".reg .pred p; .reg .b64 at; setp.lt.s32 p, $lane, {num_rows // WARPS};
-        setp.ge.and.s32 p, $places, 0, p; mad.wide.s32 at, $places, {source.stride}, $array;
-        @p cp.async.bulk.prefetch.L2.global [at], {source.num_bytes};"""
-    ptx(text, lane=lane_index(), places=source.places, array=source.ref)
 
 
 def _write_each(values: Array, ref: Ref, places: Array, *columns: Any) -> None:
