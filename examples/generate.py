@@ -1,7 +1,7 @@
 """A small engine that answers prompts with SmolLM2-135M-Instruct, from a paged cache.
 
-Requests arrive and leave between steps. A step packs one token of each request that is answering, and fills its
-other rows with chunks of prompts. Its shapes never change, so it is compiled once.
+Requests arrive and leave between steps. A step packs one token of each request that is answering, and fills
+its other rows with chunks of prompts. Its shapes never change, so it is compiled once.
 
 Needs the "serving" extra. The first run downloads the model, 270 MB.
 """

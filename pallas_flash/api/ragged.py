@@ -92,7 +92,7 @@ def ragged_paged_attention(
     batch = _read_batch(lengths)
     lengths = _integers("lengths", lengths, batch)
     table = _read_table(page_table, page_starts, batch)
-    pool = Pages(*_read_pools(pages, value_dim, value_scale), *table, checks.as_python(value_dim))  # type: ignore[call-arg]
+    pool = Pages(*_read_pools(pages, value_dim, value_scale), *table, checks.as_python(value_dim))
     check_capacity("page_table", pool)
     query = check_packed_query(query, pool, batch)
     tokens = jax.tree.map(lambda x: x[None], (query, *check_tokens(query, key, value, pool)))
@@ -154,7 +154,7 @@ def _run(problem: CachedProblem, step: Step, route: Route) -> Outcome:
 
 
 def _read_batch(lengths: Any) -> tuple[int]:
-    shape = np.shape(lengths) if isinstance(lengths, Sequence) else getattr(lengths, "shape", ())
+    shape: Any = np.shape(lengths) if isinstance(lengths, Sequence) else getattr(lengths, "shape", ())
     if len(shape) != 1:
         raise ValueError(f"lengths must have shape [sequences], got shape {shape}")
     return (shape[0],)
@@ -225,6 +225,7 @@ def _read_bounds(
         given = np.asarray(query_starts)[: used + 1]
         if given[0] < 0 or given[-1] > num_tokens or (given[1:] < given[:-1]).any():
             raise ValueError(
-                f"query_starts must never decrease, and lie from 0 to query's {num_tokens} tokens, got {given}"
+                f"query_starts must never decrease, and lie from 0 to query's {num_tokens} tokens, "
+                f"got {given}"
             )
     return starts, count

@@ -238,7 +238,7 @@ class PageAllocator:
             raise ValueError(
                 f"{name} must be an int or {shape[0]} ints, none of them negative, got {value!r:.80}"
             )
-        return np.broadcast_to(saturated(array).astype(np.int64), shape)
+        return np.full(shape, saturated(array), np.int64)
 
     def _sequence(self, name: str, value: Any) -> int:
         if not isinstance(as_python(value), int) or not 0 <= int(value) < len(self._ledger.table):

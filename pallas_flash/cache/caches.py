@@ -61,7 +61,7 @@ class _Cache:
         """Of the tokens from `start`, an int or `[B]`, on, keeps those that `accepted`, bool `[B, W]`, marks.
 
         They move up to close the gaps. That keeps one path through a tree of guesses, for which `accepted` is
-        the row of `tree_mask` of the path's last token. Under `jax.jit` with the cache donated, it is in place.
+        the row of `tree_mask` of the path's last token. Under `jax.jit`, a donated cache is not copied.
         """
         from pallas_flash.cache import paths  # It imports this module.
 

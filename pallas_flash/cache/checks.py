@@ -115,8 +115,8 @@ def check_new_lengths(new_lengths: Any, query: Array, batch: Shape) -> Array | N
     is_packed, num_tokens = query.ndim == 3, query.shape[-3]
     if new_lengths is None and is_packed:
         raise ValueError(
-            f"new_lengths must say how many rows each sequence has in a packed query, of shape {query.shape}, "
-            f"got None. A padded query has the shape [{batch[0]}, tokens, heads, head_size]."
+            f"new_lengths must say how many rows each sequence has in a packed query, got None. The shape "
+            f"{query.shape} is packed, and [{batch[0]}, tokens, heads, head_size] would be padded."
         )
     if new_lengths is None:
         return None

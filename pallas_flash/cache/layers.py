@@ -18,7 +18,7 @@ from jax.sharding import Sharding
 
 from pallas_flash.cache.caches import PagedKVCache
 from pallas_flash.cache.ledger import NO_PAGE
-from pallas_flash.core.checks import is_concrete, saturated
+from pallas_flash.core.checks import saturated
 
 CONTINUES = -1  # In place of the length at which a sequence restarts.
 
@@ -62,7 +62,7 @@ class Layers:
             raise TypeError(
                 f"caches must be a PagedKVCache or a pytree of them, got {type(tree).__name__} of {kinds}"
             )
-        if not is_concrete(caches):
+        if any(isinstance(x, jax.core.Tracer) for cache in caches for x in vars(cache).values()):
             raise TypeError(
                 "caches must not be traced: use the allocator between jitted steps, not inside one"
             )
@@ -94,7 +94,7 @@ class Layers:
                 counters = [_counters(caches[number]) for number in group]
                 current[placement], changes = update(table, edits, per_sequence, counters)
                 for number, fields in zip(group, changes, strict=True):
-                    caches[number] = caches[number].replace(**fields)
+                    caches[number] = _with_fields(caches[number], fields)
         return self.structure.unflatten(caches), current
 
 
@@ -103,6 +103,13 @@ def _eagerly() -> Iterator[None]:
     """Outside the caller's trace and mesh. A mesh would claim results even of caches that lie elsewhere."""
     with jax.core.eval_context(), jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
         yield
+
+
+def _with_fields(cache: PagedKVCache, fields: dict[str, Array]) -> PagedKVCache:
+    """`cache.replace` without its checks, which take longer than the rest of the work on a layer."""
+    changed = object.__new__(type(cache))
+    vars(changed).update(vars(cache), **fields)
+    return changed
 
 
 def _is_cache(node: Any) -> bool:

@@ -90,7 +90,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         (`segment_ids`, `bias`, `sinks`, the lengths, ...); unless `None`, they override the attributes.
 
         Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
-        `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may then be packed.
+        `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may be packed.
         """
         options = options_for_call(self, options)
         options |= cache_options(

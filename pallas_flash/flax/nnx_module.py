@@ -100,7 +100,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         (`segment_ids`, `bias`, `sinks`, the lengths, ...); unless `None`, they override the constructor's.
 
         Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
-        `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may then be packed.
+        `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may be packed.
         """
         refuse_attention_fn(self.attention_fn)
         options = options_for_call(self, {"is_causal": is_causal, **options})

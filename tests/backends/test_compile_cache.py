@@ -1,4 +1,4 @@
-"""Takes the decode kernel and paged prefill through ptxas, for a GPU that need not be there."""
+"""Takes the kernels that read caches through ptxas, for a GPU that need not be there."""
 
 import re
 
@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_flash import Rotary, cached_attention
+from pallas_flash import Rotary, cached_attention, scan_layers
 from tests.backends import test_compile
-from tests.cache import test_cache
+from tests.cache import test_cache, test_ragged
 from tests.cache.test_cache import FEATURES, FUNCTIONS, TABLES
-from tests.support.absent_gpu import compile_for_h100
+from tests.support.absent_gpu import absent_h100s, compile_for_h100
 from tests.support.caches import FP8, Step
+from tests.support.ragged import Batch
 
 pytestmark = test_compile.pytestmark
 
@@ -22,7 +23,7 @@ DECODING = [
     Step("fp8-pages", N=32, K=8, H=128, page_size=16, cache_dtype=FP8, options={"rotary": Rotary()}),
     Step("features", T=2, N=14, page_size=64, options=FEATURES | {"rotary": TABLES}),
     Step("head-256", T=8, H=256, page_size=256, options={"rotary": Rotary(), "batch_invariant": True}),
-    Step("functions", T=16, H=192, Hv=128, dtype=jnp.float16, options=FUNCTIONS),
+    Step("functions", T=8, H=192, Hv=128, dtype=jnp.float16, options=FUNCTIONS),
 ]
 PREFILL = [Step(f"pages-of-{size}", T=2048, N=32, K=8, H=128, page_size=size) for size in (16, 256)]
 
@@ -76,6 +77,76 @@ def test_a_scan_over_layers_does_not_slice_the_pools_inside_the_kernel():
     [kernel] = [body for body in text.split("\n\n") if "output_to_operand_aliasing={{4}" in body]
     stack = ",".join(map(str, layers[1].key_pages.shape))
     assert not (kernel.lstrip().startswith("%dynamic-slice-fusion") and f"[{stack}]" in kernel)
+
+
+ENGINE = {"before": (3000, 70), "new": (1, 500), "N": 32, "K": 8, "H": 128}
+
+
+def kernels_in(report):
+    return sorted(re.search(r"flash_(\w+?)_mosaic", name)[1] for name in report.spill_bytes)
+
+
+@pytest.mark.parametrize(
+    ("batch", "implementation", "kernels"),
+    [
+        pytest.param(Batch("", **ENGINE), "hopper", ["paged"], id="interleaved"),
+        pytest.param(
+            Batch("", **ENGINE, layout="pair", cache_dtype=FP8),
+            "hopper",
+            ["decode", "decode_merge", "paged"],
+            id="fp8",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            Batch("", **ENGINE),
+            "ampere",
+            ["decode", "decode_merge", "paged_mma"],
+            id="ampere",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            Batch("", (3000, 70), (1, 4), N=128, **test_ragged.LATENT), "hopper", ["latent"], id="latent"
+        ),
+    ],
+)
+def test_a_ragged_step_runs_on_kernels_and_leaves_its_pages_where_they_are(batch, implementation, kernels):
+    drawn = batch.draw()
+    arguments = drawn.arguments()
+    pages = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((4096, *x.shape[1:]), x.dtype), arguments.pop("pages")
+    )
+    call = lambda pages, arguments: drawn.call(implementation)(pages=pages, **arguments)
+    report = compile_for_h100(call, pages, arguments)
+    assert kernels_in(report) == sorted(["append", "paged_merge", "paged_plan", *kernels])
+    assert max(report.spill_bytes.values()) <= test_compile.SPILL_BUDGET and not report.serialized
+    donated = jax.jit(call, donate_argnums=0).lower(*placed_like(report.compiled)).compile()
+    sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(pages)]
+    assert donated.memory_analysis().alias_size_in_bytes == sum(sizes)
+    assert donated.memory_analysis().temp_size_in_bytes < min(sizes)
+    assert " scatter(" not in donated.as_text()
+
+
+@pytest.mark.slow
+def test_a_ragged_step_on_two_gpus_appends_in_a_kernel_and_exchanges_nothing():
+    drawn, mesh = Batch("", **ENGINE).draw(), jax.sharding.Mesh(np.array(absent_h100s(2)), ("heads",))
+
+    def placed(x):
+        spec = jax.P(*[None] * (x.ndim - 2), "heads") if x.ndim > 2 else jax.P()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    call = jax.jit(lambda arguments: drawn.call("hopper")(**arguments))
+    text = call.lower(jax.tree.map(placed, drawn.arguments())).compile().as_text()
+    assert "flash_append" in text and not re.search(r" (scatter|all-\w+|collective-\w+)(-start)?\(", text)
+
+
+@pytest.mark.slow
+def test_scan_layers_copies_no_pool():
+    stacked = jax.tree.map(lambda x: np.stack([x] * 3), Step("", (8000, 5), page_size=64).draw()[:2])
+    layer = lambda total, cache, tokens: (total, cached_attention(*tokens, cache, implementation="hopper")[1])
+    scan = lambda tokens, caches: scan_layers(layer, 0, caches, tokens)
+    compiled = compile_for_h100(scan, *stacked).compiled
+    donated = jax.jit(scan, donate_argnums=1).lower(*placed_like(compiled)).compile()
+    assert donated.memory_analysis().temp_size_in_bytes < stacked[1].key_pages[0].nbytes / 2
 
 
 def placed_like(compiled):

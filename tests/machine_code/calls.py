@@ -6,6 +6,7 @@ They use the public interface alone, so that they compile against an earlier rev
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 import pallas_flash
 from tests.backends.ampere_process import Training
@@ -42,6 +43,26 @@ class Serving(NamedTuple):
         else:
             cache = pallas_flash.KVCache(keys=keys, values=values, lengths=lengths)
         return pallas_flash.cached_attention(*tokens, cache, **self.options)
+
+
+class Ragged(NamedTuple):
+    """A step of 8 sequences that appends, to an interleaved pool or to a latent one."""
+
+    options: dict
+    tokens: int = 512
+    cache_dtype: type = jnp.bfloat16
+    is_latent: bool = False
+
+    @property
+    def arguments(self):
+        heads, key_heads, size = (128, 1, 576) if self.is_latent else (16, 4, 128)
+        pages = array(512, 64, key_heads * (2 - self.is_latent), size, dtype=self.cache_dtype)
+        places = [array(*shape, dtype=jnp.int32) for shape in ((8,), (8, LENGTH // 64), (9,))]
+        return array(self.tokens, heads, size), pages, places, array(self.tokens, key_heads, size)
+
+    def run(self, query, pages, places, key):
+        given = {"value_dim": 512} if self.is_latent else {"value": key}
+        return pallas_flash.ragged_paged_attention(query, pages, *places, key=key, **given, **self.options)
 
 
 def with_features(*names, head_size=128):
@@ -100,6 +121,15 @@ DECODE = {
     "decode": Serving(1, ROTARY),
     "decode-fp8-pages": Serving(1, {}, page_size=16, cache_dtype=E4M3),
 }
+RAGGED = {
+    "ragged": Ragged({}),
+    "ragged-fp8": Ragged({"key_scale": 0.5, "return_residual": True}, cache_dtype=E4M3),
+}
+MORE_RAGGED = {
+    "ragged-tree": Ragged({"tree_mask": np.tri(16, dtype=bool)}, tokens=16),
+    "latent": Ragged({}, tokens=8, is_latent=True),
+    "latent-fp8": Ragged({}, tokens=8, is_latent=True, cache_dtype=E4M3),
+}
 MORE_DECODE = {
     "decode-invariant": Serving(
         4, {"batch_invariant": True, "logits_soft_cap": 30.0}, head_size=64, page_size=64
@@ -124,9 +154,9 @@ BLACKWELL = {
 CALLS = {
     f"{place}/{name}": call
     for place, calls in {
-        "sm_90/hopper": HOPPER | DECODE | MORE_DECODE | SHORT,
+        "sm_90/hopper": HOPPER | DECODE | MORE_DECODE | RAGGED | MORE_RAGGED | SHORT,
         "sm_90/ampere": AMPERE | MORE_AMPERE | {name: SHORT[name] for name in ("few-keys", "few-queries")},
-        "sm_80/ampere": AMPERE | DECODE | {"short-49-bias": SHORT["short-49-bias"]},
+        "sm_80/ampere": AMPERE | DECODE | RAGGED | {"short-49-bias": SHORT["short-49-bias"]},
         "sm_100/blackwell": BLACKWELL,
     }.items()
     for name, call in calls.items()

@@ -1,4 +1,4 @@
-"""Steps of an engine, with junk wherever the call must not look, and a check of them against dense attention."""
+"""Steps of an engine, with junk wherever the call must not look, and their check against dense attention."""
 
 import dataclasses
 import functools

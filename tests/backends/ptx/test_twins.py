@@ -19,6 +19,7 @@ from tests.support.backends import BACKENDS
 CASES = kernels.CASES | backend_kernels.CASES
 
 _BLACKWELL, _CACHE = "tests.backends.blackwell.test_blackwell", "tests.cache.test_cache"
+_RAGGED = "tests.cache.test_ragged"
 # The twins that no tiny kernel here uses, under the GPU test that runs their instructions.
 TESTED_ELSEWHERE = {
     "tests.api.test_conformance.test_deterministic_backward": ["ampere.grid.run"],
@@ -32,6 +33,19 @@ TESTED_ELSEWHERE = {
         "hopper.pages.load",
     ],
     f"{_CACHE}.test_the_decode_kernel_rotates_as_prefill_does": ["decode.append._within_one_turn"],
+    f"{_RAGGED}.test_batch": [
+        "paged.append._copy_token",
+        "paged.merge._clear",
+        "paged.plan._across_lanes",
+        "paged.plan._store",
+        "paged.rows.arrive_on_landing",
+        "paged.rows.gather",
+        "paged.rows.own",
+        "paged.rows.scatter",
+        "paged.rows.scatter_numbers",
+        "paged.rows.widen",
+    ],
+    f"{_RAGGED}.test_wide_latent_heads": ["paged.latent._put_rows", "paged.latent._take_rows"],
     f"{_BLACKWELL}.test_atomic_additions_land_in_place": ["blackwell.atomics.add"],
     f"{_BLACKWELL}.test_halves_know_their_positions": [
         "blackwell.halves._interleaved",

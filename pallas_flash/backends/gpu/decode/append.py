@@ -77,7 +77,7 @@ class Appendix:
         self, source: tuple[Array, ...], position: Array, pages: Pages, target: tuple[Array, ...]
     ) -> None:
         """Copies one head of a token: from a (sequence, token, head) to a (page, offset, head)."""
-        sides = (
+        sides: Any = (
             (self.key, self.rotator, self.key_scale, pages.keys),
             (self.value, None, self.value_scale, pages.values),
         )

@@ -38,7 +38,7 @@ class Parts(NamedTuple):
     """Where the parts of one row lie in the `Partials`."""
 
     first_slot: Array
-    count: Array  # type: ignore[assignment]
+    num_parts: Index
     block: Array
     row: Array
 
@@ -77,7 +77,7 @@ def merge(
     sequences, num_queries, num_heads = len(partials.parts), packing.num_queries, into.output.shape[2]
     group_size, at_once = packing.group_size, len(partials.maxima) // sequences
 
-    def kernel(inputs: tuple[Partials, Rules, Ref | None], result: Result, _: Any) -> None:
+    def kernel(inputs: tuple[Partials, Rules, Ref | None], result: Result, scratch: Any) -> None:
         (partials, rules, query_starts), (rest, head) = inputs, divide(block_index(), num_heads)
         sequence, token = divide(rest, num_queries)
         key_head, member = divide(head, group_size)

@@ -1,6 +1,6 @@
 """Attention of any number of queries over a cache, packed or padded, in 16 bits or FP8.
 
-These are the forward kernels of each family, with the heads of a group packed into rows and with gathered keys.
+These are each family's forward kernel, with the heads of a group packed into rows and with gathered keys.
 """
 
 import dataclasses
@@ -46,8 +46,9 @@ def refusal(problem: CachedProblem, backend: str) -> str | None:
         return f"it reads a {stored} cache whose head sizes are multiples of {multiple}, not {sizes}"
     if max(sizes) > LARGEST_HEAD and not (backend == "hopper" and _is_wide_latent(pages)):
         return (
-            f"it takes head sizes up to {LARGEST_HEAD} or, on hopper, latent heads up to {latent.LARGEST_HEAD} "
-            f"with {PANEL + 8} to {latent.LARGEST_VALUES} values, and the head sizes are {sizes}"
+            f"it takes head sizes up to {LARGEST_HEAD} or, on hopper, latent heads up to "
+            f"{latent.LARGEST_HEAD} with {PANEL + 8} to {latent.LARGEST_VALUES} values, "
+            f"and the head sizes are {sizes}"
         )
     return None
 
@@ -58,7 +59,7 @@ def _is_wide_latent(pages: Pages) -> bool:
 
 
 def suits(problem: Problem, backend: str) -> bool:
-    """Of the calls with few queries and no cache, those whose keys the decode kernel would read twice or more."""
+    """Of the calls with few queries and no cache, those whose keys the decode kernel would read again."""
     is_plain = problem.query.dtype.itemsize == 2 and problem.rules.kind is not Kind.READING
     return backend == "hopper" and is_plain and problem.num_queries * problem.group_size > ROWS
 

@@ -27,7 +27,7 @@ def scratch(tiles: ForwardTiles, pages: Pages, dtype: Any) -> forward.Scratch:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel(PagedKernel, forward.Kernel):  # type: ignore[misc]
+class Kernel(PagedKernel, forward.Kernel):
     """There is a block for as many jobs as there could be, and those past the last end at once."""
 
     def run(self) -> None:

@@ -1,4 +1,4 @@
-"""The kernel that copies new tokens into their pages. XLA's scatter moves a number at a time, and this 16 bytes."""
+"""The kernel that copies new tokens into their pages, 16 bytes to a thread."""
 
 from typing import Any
 
@@ -56,7 +56,8 @@ def _copy_token_twin(sides: list[tuple[Ref, Side]], token: Array, place: Array) 
 @with_twin(_copy_token_twin)
 def _copy_token(sides: list[tuple[Ref, Side]], token: Array, place: Array) -> None:
     """From a whole block. All loads come before any store, so that they are in flight together."""
-    loads, stores, inputs = [], [], {}
+    loads: list[str] = []
+    stores, inputs = [], {"token": token, "place": place}
     for source, side in sides:
         row_bytes = side.size * source.dtype.itemsize
         token_bytes, pool_bytes = (x.shape[2] * row_bytes for x in (source, side.pool))
@@ -66,9 +67,9 @@ def _copy_token(sides: list[tuple[Ref, Side]], token: Array, place: Array) -> No
             inputs |= {f"source{n}": source, f"pool{n}": side.pool, f"from{n}": byte}
             inputs[f"to{n}"] = side.head(head) * row_bytes + within
             registers = ", ".join(f"x{4 * n + i}" for i in range(4))
-            loads.append(f"""mad.wide.s32 at, $token, {token_bytes}, $source{n}; mad.wide.s32 at, $from{n}, 1, at;
-                ld.global.nc.v4.b32 {{{registers}}}, [at];""")
+            loads.append(f"""mad.wide.s32 at, $token, {token_bytes}, $source{n};
+                mad.wide.s32 at, $from{n}, 1, at; ld.global.nc.v4.b32 {{{registers}}}, [at];""")
             stores.append(f"""mad.wide.s32 at, $place, {pool_bytes}, $pool{n}; mad.wide.s32 at, $to{n}, 1, at;
                 @p st.global.v4.b32 [at], {{{registers}}};""")
     start = f".reg .pred p; .reg .b64 at; .reg .b32 x<{4 * len(loads)}>; setp.ge.s32 p, $place, 0;"
-    ptx("\n".join([start, *loads, *stores]), token=token, place=place, **inputs)
+    ptx("\n".join([start, *loads, *stores]), **inputs)

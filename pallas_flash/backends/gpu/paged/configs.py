@@ -62,7 +62,7 @@ def _head_size(call: Call) -> int:
 
 
 def _hopper_tiles(call: Call, num_rows: int) -> ForwardTiles:
-    """FP8 spends a step in its slot being widened, so it needs a third stage more than a second of queries."""
+    """FP8 spends a step in its slot being widened, so a third stage counts before one for queries."""
     size, is_fp8 = _head_size(call), call.pages.keys.dtype.itemsize == 1
     tiles = ForwardTiles(TILE_ROWS if num_rows <= TILE_ROWS else 2 * TILE_ROWS, _HOPPER_BLOCK_KV[size])
     if is_fp8 and size <= 128 and num_rows > 2 * _TALL.block_q and call.rules.kind is Kind.PLAIN:

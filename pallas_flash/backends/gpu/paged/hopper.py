@@ -53,7 +53,7 @@ def specialize(load: Callable[[], None], *roles: Role) -> None:
 
     def run(role: Role) -> None:
         if roles[0].registers is not None:
-            action = "increase" if role.registers > _REGISTER_FILE // (count + 1) else "decrease"
+            action: Any = "increase" if role.registers > _REGISTER_FILE // (count + 1) else "decrease"
             plgpu.set_max_registers(role.registers, action=action)
         role.run()
 

@@ -103,7 +103,7 @@ class PagedKernel(ForwardKernel[Any, Any]):
         return self.pages.keys.dtype.itemsize == 1
 
     def plan(self, job: Job, member: Index = 0) -> Work:  # type: ignore[override]
-        """Blocks start at the first key that the tile sees. An idle job visits one that lies past the last."""
+        """Blocks start at the first key that the tile sees. An idle job visits one past the last key."""
         share, group_size, block_kv = job.share, self.division.group_size, self.tiles.block_kv
         head, start = job.key_head * group_size, job.tile * self.tiles.block_q
         rules = self.select(self.inputs.rules, share.sequence, head)

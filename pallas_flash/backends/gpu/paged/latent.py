@@ -1,7 +1,7 @@
 """The kernel for wide latent heads on Hopper, after FlashMLA. Values are the first channels of the keys.
 
-An output of 512 channels does not fit a warpgroup's registers. So three share 64 packed rows: one computes the
-scores and their softmax, and hands the weights to two others, which each sum half of the values' channels.
+An output of 512 channels does not fit a warpgroup's registers. So three share 64 packed rows: one computes
+the scores and their softmax, and hands the weights to two others, which each sum half of the values' channels.
 """
 
 import dataclasses
@@ -74,7 +74,7 @@ class Kernel(PagedKernel):
             queue.lead_together(self.jobs, self.outputs.counter, self.load, start)
 
         def role(work: Any, registers: int) -> Role:
-            return Role(lambda: queue.follow(self.jobs, work, start), registers)  # type: ignore[arg-type]
+            return Role(lambda: queue.follow(self.jobs, work, start), registers)
 
         halves = (role(functools.partial(self.sum_values, half), _SUMMING_REGISTERS) for half in range(2))
         specialize(load, role(self.score, _SCORING_REGISTERS), *halves)

@@ -1,4 +1,4 @@
-"""The kernel that writes the rows which the jobs have left: those of split tiles, and those of no sequence."""
+"""The kernel that writes the rows which jobs have left: those of split tiles, and those of no sequence."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def merge(
             tile, row = divide(token * division.group_size + member, division.block_q)
             parts = Parts(
                 share.slot(tile, key_head, division.key_heads), share.parts, *divide(row, TILE_ROWS)
-            )  # type: ignore[arg-type]
+            )
             own = operands.select(rules, batch_shape, share.sequence, head)
             place = *divide(share.first_token + token, num_queries), head
             merge_row(partials, parts, _USUAL_PARTS * THREADS // max(size, THREADS), own, result, place)

@@ -1,8 +1,8 @@
 """Gathering scattered rows of an array into a matrix in shared memory, and scattering them back.
 
-A warpgroup moves a matrix together. Each warp has a quarter of its rows, and each lane holds the *place* of one
-of those: its index over all axes of the array but the last, or -1 for none. In the interpreter, places are a
-vector over all rows. A thread copies 16 bytes at a time, so pages may have any size.
+A warpgroup moves a matrix together. Each warp has a quarter of its rows, and each lane holds the *place* of
+one of those: its index over all axes of the array but the last, or a negative number for none. In the
+interpreter, places are a vector over all rows. Threads copy 16 bytes each, so pages may have any size.
 """
 
 import math
@@ -90,7 +90,8 @@ def widen(matrix: Matrix, size: int, by_instruction: bool) -> None:
     def access(number: int, instruction: str, flip: int = 0) -> str:
         swizzle, offset, _, count = pieces[number]
         guard = "" if count == 8 else f"setp.lt.s32 exists, $piece, {count}; @exists"
-        return f"xor.b32 to, $shared, {swizzle ^ flip}; {guard} {instruction.replace('ADDRESS', f'to + {offset}')};"
+        instruction = instruction.replace("ADDRESS", f"to + {offset}")
+        return f"xor.b32 to, $shared, {swizzle ^ flip}; {guard} {instruction};"
 
     def load(number: int) -> str:
         registers = ", ".join(f"x{4 * number + i}" for i in range(4))
@@ -135,7 +136,7 @@ def _scatter_twin(source: Matrix, target: Rows, column: int = 0) -> None:
 
 @with_twin(_scatter_twin)
 def scatter(source: Matrix, target: Rows, column: int = 0) -> None:
-    """Copies the rows that have a place, to the array's channels from `column` on. Each warp wrote its own."""
+    """Copies the rows that have a place, to the channels from `column` on. Each warp has written its own."""
 
     def copy(shared: str, byte: int, is_whole: bool) -> str:
         return f"""ld.shared.v4.b32 {{x0, x1, x2, x3}}, [{shared}];
@@ -164,8 +165,8 @@ def scatter_numbers(values: Array, ref: Ref, places: Array) -> None:
 def _for_each_piece(instruction: Any, rows: Rows, matrix: Matrix) -> None:
     """Emits `instruction(address in the matrix, byte of the row, whether all eight lanes have a piece)`.
 
-    It may use the row's address (`at`), whether the row has no place (`absent`), and whether it is long enough
-    for this lane's piece (`exists`).
+    It may use the row's address (`at`), whether the row has no place (`absent`), and whether it is long
+    enough for this lane's piece (`exists`).
     """
     is_fp8 = rows.ref.dtype.itemsize == 1
     lines = [
