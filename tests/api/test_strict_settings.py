@@ -104,6 +104,29 @@ def test_caches(tokens, dtype, rotary, backend):
         assert [x.dtype for x in jax.tree.leaves(grown)] == [x.dtype for x in jax.tree.leaves(cache)]
 
 
+@everywhere
+def test_packed_steps(backend):
+    x, tree, table = X[0], np.ones((32, 40), bool), np.zeros((2, 4), np.uint8)
+    static = {"return_residual": True, "implementation": backend.name, **STATIC_OPTIONS, **FUNCTIONS}
+
+    def ragged(pages, options):
+        batch = PER_SEQUENCE, table[0], np.zeros(3, np.int16), np.uint8(2)
+        given = {"key": x, "value": x, "page_starts": PER_SEQUENCE, "key_scale": PER_HEAD, "value_scale": 2}
+        return pallas_flash.ragged_paged_attention(x, pages, *batch, **given, **options, **static)
+
+    def cached(cache, options):
+        given = {"new_lengths": PER_SEQUENCE, "rotary": Rotary()}
+        *results, grown = pallas_flash.cached_attention(
+            x, x[:, :1], None, cache, **given, **options, **static
+        )
+        return *results, grown.keep(tree[:2], start=PER_SEQUENCE).keys
+
+    latent = KVCache.create(2, 64, 1, 64, caches.FP8, value_dim=32, latent=True)
+    for step, stored in ((ragged, np.zeros((4, 16, 4, 64), caches.FP8)), (cached, latent)):
+        results = jax.eval_shape(step, stored, SCORE_OPTIONS | {"tree_mask": tree})
+        assert [result.dtype for result in results] == [jnp.bfloat16, jnp.float32, caches.FP8]
+
+
 def test_helpers():
     assert_trains(lambda *parts: pallas_flash.merge_attention(parts, [x[..., 0] for x in parts]), X)
     assert pallas_flash.segment_ids_from_offsets(np.uint8([[0, 2, 3]]), 3).tolist() == [[0, 0, 1]]

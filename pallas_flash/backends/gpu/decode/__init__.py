@@ -61,9 +61,10 @@ def reads(pages: Pages) -> bool:
 
 
 def suits_cache(problem: CachedProblem) -> bool:
-    """With more than one tile of rows, the paged kernels are better: they read the keys once."""
-    num_queries = problem.query.shape[1]
-    is_few = num_queries == 1 or num_queries * problem.group_size <= ROWS
+    """The paged kernels read the keys once for many rows, but cannot split them at fixed places."""
+    num_queries, group_size = problem.query.shape[1], problem.group_size
+    is_one_tile = num_queries == 1 or num_queries * group_size <= ROWS
+    is_few = has_few_queries(num_queries, group_size) if problem.batch_invariant else is_one_tile
     return problem.query_starts is None and is_few and reads(problem.pages)
 
 

@@ -4,6 +4,7 @@ These are each family's forward kernel, with the heads of a group packed into ro
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -44,6 +45,8 @@ def refusal(problem: CachedProblem, backend: str) -> str | None:
         return f"it needs a cache of query's dtype {dtype} or float8_e4m3fn, and got {stored}"
     if any(size % (multiple := 16 // stored.itemsize) for size in sizes):
         return f"it reads a {stored} cache whose head sizes are multiples of {multiple}, not {sizes}"
+    if isinstance(num_rows := math.prod(pages.keys.shape[:-1]), int) and num_rows >= 2**31:
+        return f"it counts a cache's tokens times its heads in 31 bits, and those are {num_rows}"
     if max(sizes) > LARGEST_HEAD and not (backend == "hopper" and _is_wide_latent(pages)):
         return (
             f"it takes head sizes up to {LARGEST_HEAD} or, on hopper, latent heads up to "

@@ -47,7 +47,9 @@ def choose(call: Call, backend: str, target: Target, batch_invariant: bool = Fal
             True,
         )
     # The most that a sequence can have. With packed queries, that says something of the batch.
-    num_rows = sys.maxsize if batch_invariant else call.query.shape[1] * call.packing.group_size
+    num_rows = call.query.shape[1] * call.packing.group_size
+    if batch_invariant and call.query_starts is not None:
+        num_rows = sys.maxsize
     if backend == "hopper":
         tiles: Any = _hopper_tiles(call, num_rows)
         scratch: Any = hopper.scratch(tiles, pages, dtype)

@@ -1,7 +1,7 @@
 """The kernel for wide latent heads on Hopper, after FlashMLA. Values are the first channels of the keys.
 
-An output of 512 channels does not fit a warpgroup's registers. So three share 64 packed rows: one computes
-the scores and their softmax, and hands the weights to two others, which each sum half of the values' channels.
+An output of 512 channels does not fit a warpgroup's registers. So three share 64 packed rows. One computes
+the scores and their softmax, and hands the weights to the other two, which each sum half of the channels.
 """
 
 import dataclasses
