@@ -15,6 +15,7 @@ Record = dict[str, Any]
 
 PEERS = ("cudnn", "fa3")
 ALLOCATOR_CALLS = ("reserve", "free")  # These are timed on the host.
+_ALLOCATOR_BENCH = "benchmarks.suites.allocator_bench"
 _COMPILE_SECONDS = 120
 
 
@@ -170,6 +171,10 @@ def run(
     module: str = "benchmarks.suites.decode_bench",
 ) -> tuple[list[Record], dict[str, str]]:
     """Compiles side by side and times one at a time. Returns a record for each entry, and the environment."""
+    on_host = [entry for entry in chosen if entry.call in ALLOCATOR_CALLS]
+    if on_host and (on_device := [entry for entry in chosen if entry not in on_host]):
+        found, environment = run(on_device, device, jobs, repeats, timeout, module)
+        return found + run(on_host, device, 1, repeats, timeout, _ALLOCATOR_BENCH)[0], environment
     records: dict[Entry, Record] = {
         e: {**dataclasses.asdict(e), "status": "ok", "reason": ""} for e in chosen
     }

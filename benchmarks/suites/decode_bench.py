@@ -3,7 +3,6 @@
 import collections
 import functools
 import os
-import time
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import numpy as np
 import pallas_flash
 from benchmarks.cases import Case
 from benchmarks.peers import jax_bench
-from benchmarks.suites.decode import ALLOCATOR_CALLS, Entry
+from benchmarks.suites.decode import Entry
 
 # Calls go round this many bytes of caches, and at least two caches, so that L2 serves none of them.
 _ROTATED_BYTES, _MOST_CACHES = 256 * 2**20, 16
@@ -28,8 +27,6 @@ class Bench(jax_bench.Bench):
         self._compiled: dict[Entry, tuple[jax.stages.Compiled, jax.stages.Compiled]] = {}
 
     def compile(self, entry: Entry) -> dict[str, Any]:
-        if entry.call in ALLOCATOR_CALLS:
-            return {}
         draw = (
             jax.jit(functools.partial(_draw, entry)).lower(self._seed).compile({"xla_gpu_autotune_level": 0})
         )
@@ -41,8 +38,6 @@ class Bench(jax_bench.Bench):
         return {}
 
     def measure(self, entry: Entry, repeats: int) -> dict[str, Any]:
-        if entry.call in ALLOCATOR_CALLS:
-            return _time_the_allocator(entry, repeats)
         draw, program = self._compiled.pop(entry)
         count = min(max(_ROTATED_BYTES // entry.cache_bytes, 2), _MOST_CACHES)
         inputs, expected = zip(*(draw(np.uint32(seed)) for seed in range(count)), strict=True)
@@ -63,28 +58,6 @@ class _Rotation(jax.stages.Wrapped):
         output, grown = self._program(tokens, cache)
         self._inputs.append((tokens, cache if grown is None else grown))
         return output
-
-
-def _time_the_allocator(entry: Entry, repeats: int) -> dict[str, Any]:
-    """The host's time for one call. Its error is the share of pages that are not where they should be."""
-    lengths, size = np.array(entry.lengths) - np.arange(len(entry.lengths)) % entry.page_size, entry.page_size
-    num_pages = int(lengths.sum()) // size + len(lengths) * (repeats + 4)
-    allocator = pallas_flash.PageAllocator(
-        num_pages=num_pages, page_size=size, batch_size=len(lengths), max_length=entry.capacity
-    )
-    caches: Any = [allocator.create_cache(1, 8) for _ in range(entry.layers)]
-    caches, timings = jax.tree.map(lambda *x: jnp.stack(x), *caches) if entry.stacked else caches, []
-    for step in range(repeats + 1):
-        lengths += 1
-        if entry.call == "free":
-            caches = allocator.reserve(caches, lengths)
-        jax.block_until_ready(caches)
-        start = time.perf_counter()
-        caches = allocator.free(caches, 0) if entry.call == "free" else allocator.reserve(caches, lengths)
-        timings += [{"host": 1e3 * (time.perf_counter() - start)}] * (step > 0)
-    held = (-(-lengths // size))[entry.call == "free" :].sum()
-    table = np.asarray(caches.page_table[-1] if entry.stacked else caches[-1].page_table)
-    return {"error": float(abs(len(np.unique(table[table >= 0])) - held) / held), "timings": timings}
 
 
 def attend(entry: Entry, tokens: tuple[Any, ...], cache: Any) -> tuple[jax.Array, Any]:

@@ -37,7 +37,7 @@ class Explanation:
         device: The name of the device that it would be compiled for.
         config: Its tile sizes. Fields that the backend has no use for are None.
         refused: For each backend that would have been preferred, why it cannot run the call.
-        decodes: Whether the forward pass runs on the decode kernel, in place of `config`'s forward tiles.
+        decodes: Whether the forward pass runs on a kernel for few queries, in place of `config`'s tiles.
         tuned: Those of `"forward"` and `"backward"` for which the tuning file has decided.
     """
 

@@ -36,23 +36,16 @@ def choose(call: Call, backend: str, target: Target, batch_invariant: bool = Fal
     pages, dtype = call.pages, call.query.dtype
     count = _INTERPRETED_MULTIPROCESSORS if target.compute_capability is None else target.multiprocessors
     if max(pages.head_sizes) > LARGEST_HEAD:
-        wide = latent.Tiles()
-        return Choice(
-            "flash_latent",
-            latent.Kernel,
-            wide,
-            latent.scratch(wide, pages, dtype),
-            wide.warpgroups + 1,
-            count,
-            True,
-        )
+        tiles: Any = latent.Tiles()
+        scratch: Any = latent.scratch(tiles, pages, dtype)
+        return Choice("flash_latent", latent.Kernel, tiles, scratch, tiles.warpgroups + 1, count, True)
     # The most that a sequence can have. With packed queries, that says something of the batch.
     num_rows = call.query.shape[1] * call.packing.group_size
     if batch_invariant and call.query_starts is not None:
         num_rows = sys.maxsize
     if backend == "hopper":
-        tiles: Any = _hopper_tiles(call, num_rows)
-        scratch: Any = hopper.scratch(tiles, pages, dtype)
+        tiles = _hopper_tiles(call, num_rows)
+        scratch = hopper.scratch(tiles, pages, dtype)
         return Choice("flash_paged", hopper.Kernel, tiles, scratch, tiles.warpgroups + 1, count, True)
     tiles = _ampere_tiles(call, num_rows, target)
     scratch, at_once = ampere.scratch(tiles, pages, dtype), 2 // tiles.warpgroups * count

@@ -107,9 +107,8 @@ class Kernel(PagedKernel):
 
     def load_queries(self, work: Work) -> None:
         pipeline, number = self.shared.query_pipeline, work.job.number
-        rows.gather(
-            self.query_rows(self.inputs.query, work, 0), self.shared.queries[pipeline.acquire(number)]
-        )
+        source = self.query_rows(self.inputs.query, work, 0)
+        rows.gather(source, self.shared.queries[pipeline.acquire(number)])
         rows.arrive_on_landing(pipeline.ready, number)
 
     def score(self, job: Any, done: Array) -> Array:
@@ -147,10 +146,8 @@ class Kernel(PagedKernel):
 
         def visit(step: Array, outputs: list[Array]) -> list[Array]:
             values = self.channels(shared.keys[shared.key_pipeline.wait(done + step)], half)
-            weights, factors = (
-                shared.weights[exchange.wait(done + step + job.number)],
-                _take_rows(shared.factors),
-            )
+            weights = shared.weights[exchange.wait(done + step + job.number)]
+            factors = _take_rows(shared.factors)
             outputs = [rescale_rows(output, factors) for output in outputs]
             pending = [wgmma.start(weights, *pair) for pair in zip(values, outputs, strict=True)]
             outputs = list(map(wgmma.finish, pending))
@@ -160,9 +157,7 @@ class Kernel(PagedKernel):
 
         outputs = lax.fori_loop(0, work.walk.count, visit, [zeros(x.num_columns) for x in throughs])
         last = done + work.walk.count + job.number
-        exchange.wait(
-            last
-        )  # The scores have no more use for the queries, so the output may take their place.
+        exchange.wait(last)  # The queries are used up too, so the output may take their place.
         normaliser = _take_rows(shared.factors)
         exchange.release(last)
         for output, through in zip(outputs, throughs, strict=True):
