@@ -106,9 +106,8 @@ def cached_attention(
     )
     invariant = checks.as_flag("batch_invariant", batch_invariant)
     returns_residual = checks.as_flag("return_residual", return_residual)
-    starts, failed = (
-        caches.on_every_device(functools.partial(_pack, rows[0]), counts) if is_packed else (None, None)
-    )
+    pack = functools.partial(_pack, rows[0])
+    starts, failed = caches.on_every_device(pack, counts) if is_packed else (None, None)
     step = Step(*tokens, pages, cache.key_scale, cache.value_scale, starts, tree)  # type: ignore[call-arg]
     if 0 in (*step.query.shape, *cache.lengths.shape):
         return *steps.results(steps.nothing_to_do(step, returns_residual), is_packed), cache

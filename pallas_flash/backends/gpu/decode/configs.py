@@ -62,8 +62,7 @@ def _only_streams(call: Call, packing: Packing, tiles: Tiles) -> bool:
     A second block hides what else there is to wait for: widening FP8, features, short sequences.
     """
     keys, rules = call.pages.keys, call.rules
-    fills_slots = (
-        tiles.stages == STAGES and tiles.keys_per_warp * keys.shape[-1] * keys.dtype.itemsize >= SLOT_BYTES
-    )
+    slot_bytes = tiles.keys_per_warp * keys.shape[-1] * keys.dtype.itemsize
+    fills_slots = tiles.stages == STAGES and slot_bytes >= SLOT_BYTES
     is_light = rules.kind is Kind.PLAIN and packing.num_tiles == 1 and rules.band.typical_keys >= _LONG
     return keys.dtype.itemsize == 2 and fills_slots and is_light

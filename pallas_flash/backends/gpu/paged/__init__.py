@@ -120,11 +120,10 @@ def _run(
     layout = Layout(pages, call.query_starts, jobs, converts_fp8(target))
     inputs = Inputs(query, None, None, keep_heads(rules, "sinks"), None, None, own=layout)
     like = jax.ShapeDtypeStruct((*query.shape[:-1], value_size), query.dtype)
+    partials = Partials(per_row(round_up(value_size, 16)), per_row(1), per_row(1), None)
     outputs = Outputs(
         declare_result(like, rules, with_statistics),
-        Partials(per_row(round_up(value_size, 16)), per_row(1), per_row(1), None)
-        if division.num_slots
-        else None,
+        partials if division.num_slots else None,
         counter if choice.is_persistent else None,
     )
     blocks = min(division.most_jobs, division.at_once) if choice.is_persistent else division.most_jobs

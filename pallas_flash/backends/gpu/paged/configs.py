@@ -57,12 +57,12 @@ def _head_size(call: Call) -> int:
 
 
 def _hopper_tiles(call: Call, num_rows: int) -> ForwardTiles:
-    """FP8 spends a step in its slot being widened, so a third stage counts before one for queries."""
+    """A third stage keeps enough narrow keys in flight, and gives FP8 a step in which to be widened."""
     size, is_fp8 = _head_size(call), call.pages.keys.dtype.itemsize == 1
     tiles = ForwardTiles(TILE_ROWS if num_rows <= TILE_ROWS else 2 * TILE_ROWS, _HOPPER_BLOCK_KV[size])
     if is_fp8 and size <= 128 and num_rows > 2 * _TALL.block_q and call.rules.kind is Kind.PLAIN:
         tiles = _TALL
-    depths = [(3, 2), (3, 1), (2, 2), (2, 1)] if is_fp8 else [(2, 2), (2, 1)]
+    depths = [(3, 2), (3, 1), (2, 2), (2, 1)] if is_fp8 or size == PANEL else [(2, 2), (2, 1)]
     options = (tiles._replace(stages=stages, query_stages=queries) for stages, queries in depths)
     fits = lambda tiles: shared_bytes(hopper.scratch(tiles, call.pages, call.query.dtype)) <= SHARED_MEMORY
     return next(filter(fits, options))

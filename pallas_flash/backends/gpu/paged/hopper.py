@@ -151,10 +151,8 @@ class Kernel(PagedKernel, forward.Kernel):  # type: ignore[misc]
 
         @pl.loop(0, self.tiles.warpgroups)
         def _(part: Array) -> None:
-            item, source = (
-                work.job.number * self.tiles.warpgroups + part,
-                self.query_rows(self.inputs.query, work, part),
-            )
+            item = work.job.number * self.tiles.warpgroups + part
+            source = self.query_rows(self.inputs.query, work, part)
             rows.gather(source, self.query_target(pipeline.acquire(item)))
             rows.arrive_on_landing(pipeline.ready, item)
 

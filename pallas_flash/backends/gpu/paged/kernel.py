@@ -116,9 +116,8 @@ class PagedKernel(ForwardKernel[Any, Any]):
 
     def tokens(self, job: Any, first_row: Array, num_rows: int) -> tuple[Array, Array]:
         """The span of tokens that have one of these rows."""
-        first, last = (
-            divide(row, self.division.group_size)[0] for row in (first_row, first_row + num_rows - 1)
-        )
+        first = divide(first_row, self.division.group_size)[0]
+        last = divide(first_row + num_rows - 1, self.division.group_size)[0]
         return first, jnp.minimum(last + 1, job.share.num_tokens)
 
     def first_row(self, work: Work, part: Index) -> Array:

@@ -75,7 +75,6 @@ def _clear(output: Ref, token: Array) -> None:
     num_bytes = output.shape[2] * output.shape[3] * output.dtype.itemsize
     lines = [".reg .pred p; .reg .b64 at; mad.wide.s32 at, $byte, 1, $row;"]
     for start in range(0, num_bytes, 16 * THREADS):
-        lines.append(
-            f"setp.lt.s32 p, $byte, {num_bytes - start}; @p st.global.v4.b32 [at + {start}], {{0, 0, 0, 0}};"
-        )
+        lines.append(f"setp.lt.s32 p, $byte, {num_bytes - start};")
+        lines.append(f"@p st.global.v4.b32 [at + {start}], {{0, 0, 0, 0}};")
     ptx("\n".join(lines), row=output.at[0, token], byte=16 * own_thread())

@@ -53,14 +53,10 @@ class Division(NamedTuple):
     def of(cls, call: Call, block_q: int, at_once: int, may_split: bool, leaves_singles: bool) -> "Division":
         (_, num_queries, num_heads, _), key_heads = call.query.shape, call.pages.num_heads
         most_parts = max(call.rules.band.num_keys // _FEWEST_KEYS, 1) if may_split else 1
-        shape = (
-            call.num_sequences,
-            num_queries,
-            call.query_starts is not None,
-            key_heads,
-            num_heads // key_heads,
+        sequences = call.num_sequences, num_queries, call.query_starts is not None
+        return cls(
+            *sequences, key_heads, num_heads // key_heads, block_q, at_once, most_parts, leaves_singles
         )
-        return cls(*shape, block_q, at_once, most_parts, leaves_singles)
 
     def count_tiles(self, tokens: Index) -> Any:
         return divide(tokens * self.group_size + self.block_q - 1, self.block_q)[0]
@@ -130,9 +126,9 @@ def _demand(band: Band, starts: Ref | None, number: Array, batch_shape: Shape, d
     band, is_own = operands.select(band, batch_shape, sequence, 0), number < division.num_sequences
     if division.leaves_singles:
         is_own &= band.query_limit != 1
-    tokens = (
-        division.num_queries if starts is None else jnp.maximum(starts[sequence + 1] - starts[sequence], 0)
-    )
+    tokens: Any = division.num_queries
+    if starts is not None:
+        tokens = jnp.maximum(starts[sequence + 1] - starts[sequence], 0)
     tokens, (start, stop) = jnp.where(is_own, tokens, 0), band.key_span(0, division.num_queries)
     hidden = (band.query_limit >> 1) * sum(side is not None for side in (band.left, band.right))
     keys = jnp.where(tokens > 0, jnp.maximum(stop - start - hidden, 0), 0)

@@ -94,8 +94,10 @@ def widen(matrix: Matrix, size: int, by_instruction: bool) -> None:
         return f"xor.b32 to, $shared, {swizzle ^ flip}; {guard} {instruction};"
 
     def load(number: int) -> str:
-        registers = ", ".join(f"x{4 * number + i}" for i in range(4))
-        return access(number, f"ld.shared.v4.b32 {{{registers}}}, [ADDRESS]")
+        """Without the zeros, a load that may be skipped would hold its registers through the whole kernel."""
+        registers = [f"x{4 * number + i}" for i in range(4)]
+        zeros = "".join(f"mov.b32 {register}, 0; " for register in registers)
+        return zeros + access(number, f"ld.shared.v4.b32 {{{', '.join(registers)}}}, [ADDRESS]")
 
     lines = [
         f".reg .pred exists, swaps; .reg .b32 to, x<{4 * len(pieces)}>, y, z<8>;",
@@ -153,9 +155,8 @@ def scatter_numbers(values: Array, ref: Ref, places: Array) -> None:
     """Writes one float32 for each row of a tile. These places count over all axes of the array."""
     lines = [".reg .pred p; .reg .b32 lane, place; .reg .b64 at;"]
     for half in range(2):
-        lines.append(
-            f"add.s32 lane, $row, {8 * half}; shfl.sync.idx.b32 place, $places, lane, 31, 0xffffffff;"
-        )
+        lines.append(f"add.s32 lane, $row, {8 * half};")
+        lines.append("shfl.sync.idx.b32 place, $places, lane, 31, 0xffffffff;")
         lines.append("setp.ge.s32 p, place, 0; mad.wide.s32 at, place, 4, $array;")
         lines.append(f"@p st.global.f32 [at], $values[{half}];")
     assert values.shape == (TILE_ROWS,)
