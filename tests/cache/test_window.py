@@ -7,10 +7,10 @@ from tests.support import caches
 from tests.support.backends import also_interpreted, quick
 
 
-@quick(hopper=["prefill-paged"], ampere=["prefill-paged"])
+@quick(hopper=["long-prefill-paged"], ampere=["prefill-paged"])
 @also_interpreted
 @pytest.mark.parametrize("page_size", [16, 0], ids=["paged", "contiguous"])
-@pytest.mark.parametrize("tokens", [24, 1], ids=["prefill", "decode"])
+@pytest.mark.parametrize("tokens", [130, 24, 1], ids=["long-prefill", "prefill", "decode"])
 def test_nan_behind_the_window(tokens, page_size, backend):
     window, before = {"local_window_size": (8, 0)}, (32, 150, 3)
     step = caches.Step("window", before=before, T=tokens, N=2, K=1, page_size=page_size, options=window)
@@ -28,7 +28,7 @@ def test_nan_behind_the_window(tokens, page_size, backend):
 
 
 @also_interpreted
-@pytest.mark.parametrize("tokens", [24, 1], ids=["prefill", "decode"])
+@pytest.mark.parametrize("tokens", [130, 24, 1], ids=["long-prefill", "prefill", "decode"])
 def test_missing_pages_behind_the_window(tokens, backend):
     """The last sequence lacks a page of which it still sees one token."""
     window, before = {"local_window_size": (8, 0)}, (24, 150, 23)

@@ -27,8 +27,8 @@ MOST_APPENDED = 8  # A block writes its new tokens one after another.
 FEWEST_KEYS = 129  # Fewer are one block of a forward kernel, and not worth splitting.
 
 
-def has_few_queries(num_queries: int, group_size: int) -> bool:
-    return num_queries == 1 or (num_queries <= MOST_QUERIES and num_queries * group_size <= MOST_ROWS)
+def has_few_queries(num_queries: int, group_size: int, most_rows: int = MOST_ROWS) -> bool:
+    return num_queries == 1 or (num_queries <= MOST_QUERIES and num_queries * group_size <= most_rows)
 
 
 def suits(problem: Problem, config: Config) -> bool:
@@ -61,10 +61,13 @@ def reads(pages: Pages) -> bool:
 
 
 def suits_cache(problem: CachedProblem) -> bool:
-    """The paged kernels read the keys once for many rows, but cannot split them at fixed places."""
-    num_queries, group_size = problem.query.shape[1], problem.group_size
-    is_one_tile = num_queries == 1 or num_queries * group_size <= ROWS
-    is_few = has_few_queries(num_queries, group_size) if problem.batch_invariant else is_one_tile
+    """Whether this kernel is better than the paged ones, which read the keys once for many rows.
+
+    Those widen FP8 more slowly than this one reads it twice, and do not split keys under `batch_invariant`.
+    """
+    num_queries, is_fp8 = problem.query.shape[1], problem.pages.keys.dtype.itemsize == 1
+    most_rows = MOST_ROWS if problem.batch_invariant else 2 * ROWS if is_fp8 else ROWS
+    is_few = has_few_queries(num_queries, problem.group_size, most_rows)
     return problem.query_starts is None and is_few and reads(problem.pages)
 
 

@@ -25,15 +25,9 @@ from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix
 from pallas_flash.core.numerics.softmax import OnlineSoftmax, Running
 from pallas_flash.core.pages import Pages, Side
 
-# Of a thread that computes, by the warpgroups that do. A block's threads start with an equal share.
+# Of a thread that computes, by the warpgroups that do. With one, every thread has the most anyway.
 _REGISTERS = {2: 224, 3: 152}
-_LOADING_REGISTERS, _REGISTER_FILE = 56, 512
-
-
-class Role(NamedTuple):
-    run: Callable[[], None]
-    registers: Any  # Of a thread. None if the block has so few warpgroups that all have the most.
-    warpgroups: int = 1
+_LOADING_REGISTERS = 56
 
 
 def pipeline(stages: int, readers: int) -> Pipeline:
@@ -43,24 +37,26 @@ def pipeline(stages: int, readers: int) -> Pipeline:
     )
 
 
-def specialize(load: Callable[[], None], *roles: Role) -> None:
-    """Runs the `roles` on the first warpgroups, and `load` on the last."""
+def specialize(load: Callable[[], None], *roles: Callable[[], None], each: int = 1) -> None:
+    """Runs the `roles` on the first warpgroups, so many for `each`, and `load` on the last."""
+    index, count = warpgroup_index(), each * len(roles)
+
+    def run(role: Callable[[], None], registers: Any, action: Any) -> None:
+        if count > 1:
+            plgpu.set_max_registers(registers, action=action)
+        role()
 
     def load_to_the_end() -> None:
         load()
         cp_async.commit()
         cp_async.wait()  # A thread must outlive its copies, which arrive at barriers in its name.
 
-    def run(role: Role) -> None:
-        if roles[0].registers is not None:
-            action: Any = "increase" if role.registers > _REGISTER_FILE // (count + 1) else "decrease"
-            plgpu.set_max_registers(role.registers, action=action)
-        role.run()
-
-    index, first, count = warpgroup_index(), 0, sum(role.warpgroups for role in roles)
-    for role in (*roles, Role(load_to_the_end, _LOADING_REGISTERS)):
-        pl.when((first <= index) & (index < first + role.warpgroups))(functools.partial(run, role))
-        first += role.warpgroups
+    for first, role in zip(range(0, count, each), roles, strict=True):
+        compute = functools.partial(run, role, _REGISTERS.get(count), "increase")
+        pl.when((first <= index) & (index < first + each))(compute)
+    pl.when((count <= index) & (index < count + 1))(
+        lambda: run(load_to_the_end, _LOADING_REGISTERS, "decrease")
+    )
 
 
 def scratch(tiles: ForwardTiles, pages: Pages, dtype: Any) -> forward.Scratch:
@@ -104,7 +100,7 @@ class Kernel(PagedKernel, forward.Kernel):  # type: ignore[misc]
             attend = functools.partial(self.attend, ping_pong=PingPong(self.warpgroup, count))
             queue.follow(self.jobs, attend, jnp.int32(0))
 
-        specialize(load, Role(compute, _REGISTERS.get(count), count))
+        specialize(load, compute, each=count)
 
     def load(self, job: Any, done: Array) -> Array:
         """Keys run a step ahead of values. FP8 is widened while the next step's copies are on their way."""

@@ -1,11 +1,10 @@
 """The kernel for wide latent heads on Hopper, after FlashMLA. Values are the first channels of the keys.
 
-An output of 512 channels does not fit a warpgroup's registers. So three share 64 packed rows. One computes
-the scores and their softmax, and hands the weights to the other two, which each sum half of the channels.
+An output of 512 channels does not fit a warpgroup's registers, so two share 64 packed rows and each sums half
+of the channels. The first also computes the scores and their softmax, and hands its weights to the second.
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ from pallas_flash.backends.gpu.common.passes.forward_pass import Work
 from pallas_flash.backends.gpu.common.scheduler import Queue
 from pallas_flash.backends.gpu.common.tile import RegisterRows, masked_scores, rescale_rows, zeros
 from pallas_flash.backends.gpu.paged import rows
-from pallas_flash.backends.gpu.paged.hopper import Role, pipeline, specialize
+from pallas_flash.backends.gpu.paged.hopper import pipeline, specialize
 from pallas_flash.backends.gpu.paged.kernel import PagedKernel
 from pallas_flash.backends.gpu.ptx import cp_async, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, first_element, keep_wide, ptx, with_twin
@@ -28,15 +27,13 @@ from pallas_flash.core.numerics.softmax import LAZY_SLACK, OnlineSoftmax, Runnin
 from pallas_flash.core.pages import Pages
 
 LARGEST_HEAD, LARGEST_VALUES = 576, 512
-_SCORING_REGISTERS, _SUMMING_REGISTERS = 120, 168
-_WIDEST = 128  # Of one matmul. ptxas fits each into the 128 registers that a thread is launched with.
 
 
 class Tiles(NamedTuple):
     block_q: int = TILE_ROWS
     block_kv: int = 64
     stages: int = 2
-    warpgroups: int = 3
+    warpgroups: int = 2
 
 
 class Scratch(NamedTuple):
@@ -58,7 +55,7 @@ def scratch(tiles: Tiles, pages: Pages, dtype: Any) -> Scratch:
         plgpu.SMEM((TILE_ROWS,), jnp.int32),
         pipeline(1, readers=tiles.warpgroups),
         pipeline(tiles.stages, readers=tiles.warpgroups),
-        pipeline(1, readers=2),
+        pipeline(1, readers=1),
         Queue.declare(tiles.warpgroups + 1),
     )
 
@@ -73,16 +70,17 @@ class Kernel(PagedKernel):
         def load() -> None:
             queue.lead_together(self.jobs, self.outputs.counter, self.load, start)
 
-        def role(work: Any, registers: int) -> Role:
-            return Role(lambda: queue.follow(self.jobs, work, start), registers)
+        def first() -> None:
+            queue.follow(self.jobs, self.score_and_sum, start)
 
-        halves = (role(functools.partial(self.sum_values, half), _SUMMING_REGISTERS) for half in range(2))
-        specialize(load, role(self.score, _SCORING_REGISTERS), *halves)
+        def second() -> None:
+            queue.follow(self.jobs, self.sum_the_rest, start)
 
-    def channels(self, matrix: Matrix, half: int) -> list[Matrix]:
+        specialize(load, first, second)
+
+    def channels(self, matrix: Matrix, half: int) -> Matrix:
         middle = round_up(self.value_size // 2, PANEL)
-        start, stop = (middle, self.value_size) if half else (0, middle)
-        return [matrix.columns(first, min(_WIDEST, stop - first)) for first in range(start, stop, _WIDEST)]
+        return matrix.columns(middle, self.value_size - middle) if half else matrix.columns(0, middle)
 
     def load(self, job: Any, done: Array) -> Array:
         work, shared, side = self.plan(job), self.shared, self.pages.sides[0]
@@ -111,26 +109,30 @@ class Kernel(PagedKernel):
         rows.gather(source, self.shared.queries[pipeline.acquire(number)])
         rows.arrive_on_landing(pipeline.ready, number)
 
-    def score(self, job: Any, done: Array) -> Array:
+    def score_and_sum(self, job: Any, done: Array) -> Array:
         work, shared = self.plan(job), self.shared
         softmax = OnlineSoftmax(RegisterRows(), work.rules.unbounded, LAZY_SLACK)
-        query = shared.queries[shared.query_pipeline.wait(job.number)].columns(0, self.head_size)
+        query = shared.queries[shared.query_pipeline.wait(job.number)]
 
-        def visit(step: Array, running: Running) -> Running:
-            keys = shared.keys[shared.key_pipeline.wait(done + step)].columns(0, self.head_size)
-            pending, place = wgmma.start(query, keys.T), self.locate(work, step, 0)
-            products = wgmma.finish(pending)
+        def visit(step: Array, state: tuple[Running, Array]) -> tuple[Running, Array]:
+            keys = shared.keys[shared.key_pipeline.wait(done + step)]
+            pending = wgmma.start(query.columns(0, self.head_size), keys.columns(0, self.head_size).T)
+            place = self.locate(work, step, 0)
+            scores = masked_scores(work.rules, wgmma.finish(pending), *place)
+            running, weights, rescale = softmax.update(state[0], scores)
+            weights = keep_wide(weights).astype(keys.dtype)
+            pending = wgmma.start(weights, self.channels(keys, 0), rescale_rows(state[1], rescale))
+            self.hand_over(done + step + job.number, rescale, weights)
+            output = wgmma.finish(pending)
             shared.key_pipeline.release(done + step)
-            running, weights, rescale = softmax.update(running, masked_scores(work.rules, products, *place))
-            self.hand_over(done + step + job.number, rescale, keep_wide(weights))
-            return running
+            return running, output
 
         nothing_yet = Running(softmax.rows.max(zeros(8) + jnp.finfo(jnp.float32).min), zeros(8))
-        running = lax.fori_loop(0, work.walk.count, visit, nothing_yet)
-        shared.query_pipeline.release(job.number)
+        state = nothing_yet, zeros(self.channels(query, 0).num_columns)
+        running, output = lax.fori_loop(0, work.walk.count, visit, state)
         normaliser, finished = self.finish_tile(softmax, running, work, 0)
         self.hand_over(done + work.walk.count + job.number, normaliser, None)
-        self.store_softmax(work, 0, finished)
+        self.finish(work, output, normaliser, finished, self.channels(query, 0))
         return done + work.walk.count
 
     def hand_over(self, item: Array, factors: Array, weights: Array | None) -> None:
@@ -140,30 +142,32 @@ class Kernel(PagedKernel):
             self.shared.weights[slot].write(weights)
         self.shared.exchange.ready.publish(item)
 
-    def sum_values(self, half: int, job: Any, done: Array) -> Array:
+    def sum_the_rest(self, job: Any, done: Array) -> Array:
         work, shared, exchange = self.plan(job), self.shared, self.shared.exchange
-        throughs = self.channels(shared.queries[shared.query_pipeline.wait(job.number)], half)
+        through = self.channels(shared.queries[shared.query_pipeline.wait(job.number)], 1)
 
-        def visit(step: Array, outputs: list[Array]) -> list[Array]:
-            values = self.channels(shared.keys[shared.key_pipeline.wait(done + step)], half)
+        def visit(step: Array, output: Array) -> Array:
+            values = self.channels(shared.keys[shared.key_pipeline.wait(done + step)], 1)
             weights = shared.weights[exchange.wait(done + step + job.number)]
-            factors = _take_rows(shared.factors)
-            outputs = [rescale_rows(output, factors) for output in outputs]
-            pending = [wgmma.start(weights, *pair) for pair in zip(values, outputs, strict=True)]
-            outputs = list(map(wgmma.finish, pending))
-            shared.key_pipeline.release(done + step)
+            output = rescale_rows(output, _take_rows(shared.factors))
+            output = wgmma.finish(wgmma.start(weights, values, output))
             exchange.release(done + step + job.number)
-            return outputs
+            shared.key_pipeline.release(done + step)
+            return output
 
-        outputs = lax.fori_loop(0, work.walk.count, visit, [zeros(x.num_columns) for x in throughs])
+        output = lax.fori_loop(0, work.walk.count, visit, zeros(through.num_columns))
         last = done + work.walk.count + job.number
         exchange.wait(last)  # The queries are used up too, so the output may take their place.
         normaliser = _take_rows(shared.factors)
         exchange.release(last)
-        for output, through in zip(outputs, throughs, strict=True):
-            self.store_output(work, 0, output * RegisterRows().spread(normaliser, output), through)
-        shared.query_pipeline.release(job.number)
+        self.finish(work, output, normaliser, None, through)
         return done + work.walk.count
+
+    def finish(self, work: Work, output: Array, normaliser: Array, finished: Any, through: Matrix) -> None:
+        self.store_output(work, 0, output * RegisterRows().spread(normaliser, output), through)
+        if finished is not None:
+            self.store_softmax(work, 0, finished)
+        self.shared.query_pipeline.release(work.job.number)
 
     def write(self, tile: Array, target: Matrix) -> None:
         target.write(tile)
