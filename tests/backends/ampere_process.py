@@ -46,19 +46,22 @@ class Training(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    """One new token for each of 8 sequences."""
+    """New tokens for each of 8 sequences."""
 
     head_size: int
     paged: bool = False
     cache_dtype: type = jnp.bfloat16
+    tokens: int = 1
 
-    kernels = ("decode",)
+    @property
+    def kernels(self):
+        return ("decode",) if self.tokens == 1 else ("paged_mma",)
 
     @property
     def arguments(self):
         stored = array(*((512, 64) if self.paged else (8, LENGTH)), 4, self.head_size, dtype=self.cache_dtype)
         table, lengths = array(8, LENGTH // 64, dtype=jnp.int32), array(8, dtype=jnp.int32)
-        return *inputs(1, self.head_size)[:3], stored, stored, table, lengths
+        return *inputs(self.tokens, self.head_size)[:3], stored, stored, table, lengths
 
     def run(self, query, key, value, keys, values, table, lengths):
         if self.paged:
@@ -81,6 +84,8 @@ DECODING = {
     "decode-64": Decoding(64),
     "decode-256": Decoding(256),
     "decode-fp8": Decoding(128, paged=True, cache_dtype=jnp.float8_e4m3fn),
+    "paged-chunk": Decoding(128, paged=True, tokens=512),
+    "paged-guesses-256-fp8": Decoding(256, paged=True, cache_dtype=jnp.float8_e4m3fn, tokens=16),
 }
 VARIANTS = {
     **{f"{size}-full": Training(inputs(LENGTH, size), {}) for size in HEAD_SIZES},
