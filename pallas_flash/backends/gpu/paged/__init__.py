@@ -128,6 +128,6 @@ def _run(
     )
     blocks = min(division.most_jobs, division.at_once) if choice.is_persistent else division.most_jobs
     grid = {"blocks": 1 if private.is_interpreting() else blocks, "warpgroups": choice.warpgroups}
-    result, partials, _ = launch(kernel, inputs, outputs, choice.scratch, name=choice.name, **grid)
+    result, parts, _ = launch(kernel, inputs, outputs, choice.scratch, name=choice.name, **grid)
     rest = dataclasses.replace(rules, masks=())
-    return merge(result, partials, jobs, call.query_starts, rest, batch_shape, division)
+    return merge(result, parts, jobs, call.query_starts, rest, batch_shape, division)

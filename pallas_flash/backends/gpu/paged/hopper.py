@@ -32,9 +32,8 @@ _LOADING_REGISTERS = 56
 
 def pipeline(stages: int, readers: int) -> Pipeline:
     """One that a whole warpgroup fills."""
-    return Pipeline(
-        Barriers.declare(stages, from_warpgroups=1), Barriers.declare(stages, from_warpgroups=readers)
-    )
+    ready, free = (Barriers.declare(stages, from_warpgroups=count) for count in (1, readers))
+    return Pipeline(ready, free)
 
 
 def specialize(load: Callable[[], None], *roles: Callable[[], None], each: int = 1) -> None:
@@ -54,9 +53,8 @@ def specialize(load: Callable[[], None], *roles: Callable[[], None], each: int =
     for first, role in zip(range(0, count, each), roles, strict=True):
         compute = functools.partial(run, role, _REGISTERS.get(count), "increase")
         pl.when((first <= index) & (index < first + each))(compute)
-    pl.when((count <= index) & (index < count + 1))(
-        lambda: run(load_to_the_end, _LOADING_REGISTERS, "decrease")
-    )
+    is_last = (count <= index) & (index < count + 1)
+    pl.when(is_last)(functools.partial(run, load_to_the_end, _LOADING_REGISTERS, "decrease"))
 
 
 def scratch(tiles: ForwardTiles, pages: Pages, dtype: Any) -> forward.Scratch:

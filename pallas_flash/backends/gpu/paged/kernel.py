@@ -137,10 +137,8 @@ class PagedKernel(ForwardKernel[Any, Any]):
     def locate(self, work: Work, step: Index, part: Index) -> tuple[RegisterTile, Array]:
         start, size = self.key_start(work, step), self.tiles.block_kv
         queries = self.tokens(work.job, self.first_row(work, part), TILE_ROWS)
-        is_partial = ~work.rules.band.covers(*queries, start, start + size) | work.rules.masks_may_hide(
-            start + size
-        )
-        return self.tile(work, part, start, size), is_partial
+        is_covered = work.rules.band.covers(*queries, start, start + size)
+        return self.tile(work, part, start, size), ~is_covered | work.rules.masks_may_hide(start + size)
 
     def own_rows(self, work: Any, part: Index) -> tuple[Array, Array, Array]:
         """For a lane's row of a tile: whether it exists, its token among all sequences', and its head."""
@@ -159,7 +157,7 @@ class PagedKernel(ForwardKernel[Any, Any]):
         return jnp.where(token < work.rules.band.key_limit, place_in_pool(self.pages, work.batch, token), -1)
 
     def key_rows(self, side: Side, work: Any, tokens: Array) -> Rows:
-        """Of the keys or the values, for the places that `look_up` gave. No place stays negative."""
+        """Of the keys or the values, for the places that `look_up` gave. A negative one stays negative."""
         return Rows(side.pool, tokens * side.pool.shape[2] + side.head(work.job.key_head), side.size)
 
     def widen(self, block: Matrix, side: Side) -> None:

@@ -47,9 +47,8 @@ def merge(
             share, token = jobs.find(SPLIT_TOKENS, number)
             key_head, member = divide(head, division.group_size)
             tile, row = divide(token * division.group_size + member, division.block_q)
-            parts = Parts(
-                share.slot(tile, key_head, division.key_heads), share.parts, *divide(row, TILE_ROWS)
-            )
+            first_slot = share.slot(tile, key_head, division.key_heads)
+            parts = Parts(first_slot, share.parts, *divide(row, TILE_ROWS))
             own = operands.select(rules, batch_shape, share.sequence, head)
             place = *divide(share.first_token + token, num_queries), head
             merge_row(partials, parts, _USUAL_PARTS * THREADS // max(size, THREADS), own, result, place)
