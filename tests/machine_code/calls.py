@@ -109,6 +109,8 @@ HOPPER = {
     "segments-mask": with_features("segments", "mask"),
     "many-operations": Training(inputs(LENGTH, 64), {"score_mod": many_operations}),
     "float32": FLOAT32,
+    "whole-heads": Training(crossed(197, 197, 64, batch=64), {}),
+    "reused-workspace": Training(crossed(512, 512, 128, batch=128), {}),
     "packed-heads": Forward(inputs(1000, 128, heads=12), CAUSAL),
     "software-exp2": Forward(inputs(LENGTH, 64), {"config": pallas_flash.Config(software_exp2=0.25)}),
     "paged-prefill": Serving(2048, {}, page_size=16),

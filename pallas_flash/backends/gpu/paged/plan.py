@@ -217,6 +217,10 @@ class Jobs(NamedTuple):
         return True
 
     @property
+    def run(self) -> int:
+        return 1
+
+    @property
     def tickets(self) -> Array:
         return self.total(JOBS)
 
