@@ -67,6 +67,9 @@ def schedule_for(problem: Problem, tiles: ForwardTiles, target: Target, cache_by
     schedule = forward_pass.schedule_for(
         problem, tiles.block_q, target, cache_bytes, tiles.heads, tiles.parts
     )
+    if problem.key.shape[-1] % 16:
+        # Such heads share sectors of memory. Blocks that draw tickets keep in step, and so fetch them once.
+        schedule = schedule._replace(on_demand=schedule.tickets > schedule.blocks)
     band = problem.rules.band
     is_triangle = band.right is not None and band.left is None and band.offset is None
     if not is_triangle or band.typical_keys < _TAIL_KEYS or schedule.section == schedule.heads:
