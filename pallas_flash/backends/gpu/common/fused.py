@@ -36,6 +36,7 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
     operand_gradient: Callable[[Given, int, Target], Array]
     run_fp8_forward: Callable[[Problem, Forward, Target], Result] | None = None
     reads_pages: bool = False  # Whether `forward` takes a `PagedProblem` too.
+    largest_head: int = LARGEST_HEAD
 
     def refusal(self, problem: Problem, options: Options, wanted: Wanted) -> str | None:
         dtype, head_size = problem.output_dtype, max(problem.head_sizes)
@@ -45,8 +46,8 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
             return f"it takes bfloat16, float16 and float32, and query is {dtype}"
         if dtype == jnp.float32 and problem.precision not in (None, lax.Precision.HIGH):
             return f"it multiplies float32 with 10 bits of mantissa, and precision is {problem.precision}"
-        if head_size > LARGEST_HEAD:
-            return f"it takes head sizes up to {LARGEST_HEAD}, and the head size is {head_size}"
+        if head_size > self.largest_head:
+            return f"it takes head sizes up to {self.largest_head}, and the head size is {head_size}"
         leaves = jax.tree.leaves(problem.rules.features, is_leaf=is_capture)
         if any(is_capture(leaves[index]) for index in wanted):
             return "it gives no gradient for an array that score_mod closes over"
