@@ -9,7 +9,8 @@ import dataclasses
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -24,6 +25,12 @@ PANEL, ROW_BYTES = 64, 128
 
 def round_up(n: int, multiple: int) -> int:
     return pl.cdiv(n, multiple) * multiple  # type: ignore[return-value]
+
+
+def half(size: int, which: int) -> tuple[int, int]:
+    """The start and size of one of two spans of whole panels."""
+    middle = round_up(size // 2, PANEL)
+    return (middle, size - middle) if which else (0, middle)
 
 
 @pytree
@@ -128,3 +135,23 @@ class Matrix:
             lines.append(f"xor.b32 moved, $address, {flip}; " + instruction.format(**fields))
         source = {} if tile is None else {"tile": tile.astype(self.dtype)}
         return ptx("\n".join(lines), out, **source, address=address)
+
+
+def _put_rows_twin(values: Array, target: Ref) -> None:
+    target[...] = lax.bitcast_convert_type(values, jnp.int32)
+
+
+@with_twin(_put_rows_twin)
+def put_rows(values: Array, target: Ref) -> None:
+    """A float32 for each row of a tile goes to 64 words. The four threads of a row write the same."""
+    text = """.reg .b32 at; mad.lo.s32 at, $row, 4, $target;
+        st.shared.f32 [at], $values[0]; st.shared.f32 [at + 32], $values[1];"""
+    ptx(text, values=values, target=target, row=assembly.first_element()[0])
+
+
+@with_twin(lambda source: lax.bitcast_convert_type(source[...], jnp.float32))
+def take_rows(source: Ref) -> Array:
+    text = """.reg .b32 at; mad.lo.s32 at, $row, 4, $source;
+        ld.shared.f32 $out[0], [at]; ld.shared.f32 $out[1], [at + 32]; bar.warp.sync 0xffffffff;"""
+    rows = jax.ShapeDtypeStruct((TILE_ROWS,), jnp.float32)
+    return ptx(text, rows, source=source, row=assembly.first_element()[0])

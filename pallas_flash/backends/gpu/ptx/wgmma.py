@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_flash.backends.gpu.ptx import words
-from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, ptx, shared_address, with_twin
+from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, opaque, ptx, shared_address, with_twin
 from pallas_flash.backends.gpu.ptx.shared import PANEL, ROW_BYTES, Matrix
 
 # The upper half of a matrix descriptor: the 128-byte swizzle, and the distance between groups of 8 rows.
@@ -61,17 +61,21 @@ def start(a: Matrix | Array, b: Matrix, plus: Array | None = None, *, fp8: bool 
     return Pending(ptx("\n".join(lines), out, **operands), ())
 
 
-def _finish_twin(product: Pending, later: int = 0) -> Array:
+def _wait_twin(product: Pending, later: int) -> None:
     for operand in product.operands:
         operand.read()  # Shows the race detector that the operands were in use until now.
-    return product.registers
 
 
-@with_twin(_finish_twin)
+@with_twin(_wait_twin)
+def wait_for_operands(product: Pending, later: int) -> None:
+    """Waits until they may change. A `later` product may still be adding to the same registers."""
+    ptx(f"wgmma.wait_group.sync.aligned {later};")
+
+
 def finish(product: Pending, later: int = 0) -> Array:
     """Waits for a product, while the `later` ones that were started after it run on."""
-    ptx(f"wgmma.wait_group.sync.aligned {later};")
-    return ptx("", product.registers)  # No use of the registers may come before the wait.
+    wait_for_operands(product, later)
+    return opaque(product.registers)  # No use of the registers may come before the wait.
 
 
 def _descriptor(matrix: Matrix) -> Any:

@@ -1,4 +1,4 @@
-"""The one-pass backward kernel: its launch, and the warps that feed its warpgroups."""
+"""The one-pass backward kernel: its launch, and its roles."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from pallas_flash.backends.gpu.common.passes import backward_pass, query_gradien
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given, Head, KeyBlock
 from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
 from pallas_flash.backends.gpu.common.staging import Staged
-from pallas_flash.backends.gpu.hopper.backward import order
+from pallas_flash.backends.gpu.hopper.backward import loader, order
 from pallas_flash.backends.gpu.hopper.backward.d_query import DQueryWarpgroup
 from pallas_flash.backends.gpu.hopper.backward.semaphore import Predecessor, Semaphore
 from pallas_flash.backends.gpu.hopper.backward.steps import (
@@ -26,8 +26,7 @@ from pallas_flash.backends.gpu.hopper.backward.steps import (
 from pallas_flash.backends.gpu.hopper.backward.warpgroup import Apart, Together
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES, BackwardTiles
 from pallas_flash.backends.gpu.ptx import copies, sums
-from pallas_flash.backends.gpu.ptx.assembly import Ref
-from pallas_flash.backends.gpu.ptx.barriers import Pipeline, divide
+from pallas_flash.backends.gpu.ptx.barriers import divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import (
     specialize,
@@ -35,7 +34,7 @@ from pallas_flash.backends.gpu.ptx.launch import (
     warpgroup_index,
     warpgroups_for,
 )
-from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix
+from pallas_flash.backends.gpu.ptx.shared import Matrix
 from pallas_flash.core.config import Target
 from pallas_flash.core.problem import Problem
 
@@ -92,9 +91,7 @@ class _Kernel(Steps):
 
     def run(self) -> None:
         """All roles count the blocks of queries that have passed through the pipelines, over all jobs."""
-
-        def load() -> None:
-            self.shared.queue.lead(self.schedule, self.outputs.counter, self.load, jnp.int32(0))
+        load = functools.partial(loader.run, self)
 
         def compute() -> None:
             # A copy of the code for each warpgroup makes its addresses constants, which need no registers.
@@ -136,43 +133,3 @@ class _Kernel(Steps):
             return None
         row = head.row - self.outputs.workspace.shape[0]
         return Predecessor(row >= 0, self.outputs.counts.at[jnp.maximum(row, 0), block])
-
-    def load(self, job: Job, done: Array) -> Array:
-        inputs, shared, tile = self.inputs, self.shared, self.key_block(job)
-        band = self.select(inputs.rules.band, tile.batch)
-        sources = [self.key_tokens(ref, tile) for ref in (inputs.key, inputs.value)]
-        if self.tiles.key_stages == 1:  # The slot will be busy until the previous dK and dV have left.
-            for source in sources:
-                copies.prefetch(source, self.tiles.block_kv)
-
-        def load_keys() -> None:
-            slot, ready = shared.key_pipeline.acquire(job.number), shared.key_pipeline.ready
-            for source, buffer in zip(sources, (shared.keys, shared.values), strict=True):
-                copies.load_within(source, band.key_limit, buffer[slot], ready, job.number, shared.landing)
-
-        def load_step(head: Head, step: Array, item: Array, _: None) -> None:
-            block = head.walk.step(step)[0]
-
-            def load_block(ref: Ref, buffer: Buffer, pipeline: Pipeline) -> Array:
-                source, slot = self.query_tokens(ref, tile, head, block), pipeline.acquire(item)
-                length = band.query_limit
-                copies.load_within(source, length, buffer[slot], pipeline.ready, item, shared.landing)
-                return slot
-
-            slot = load_block(inputs.query, shared.queries, shared.query_pipeline)
-            terms = self.terms_in(shared.terms, slot)
-            copies.load_flat(inputs.terms.at[head.row, block], terms, shared.query_pipeline.ready, item)
-            if inputs.staged is not None:
-                corner = block * self.tiles.block_q, tile.key_start
-                source = inputs.staged.block(self.batch_shape, tile.batch, head.number, *corner)
-                copies.load(source, shared.d_scores[slot], shared.query_pipeline.ready, item)
-            load_block(inputs.d_output, shared.d_outputs, shared.d_output_pipeline)
-            if self.tiles.key_stages == 1:  # The first queries go ahead: their slot comes free sooner.
-                pl.when(item == done)(load_keys)
-
-        if self.tiles.key_stages > 1:
-            load_keys()
-            return self.for_each_step(tile, load_step, done, None)[0]
-        now_done, _ = self.for_each_step(tile, load_step, done, None)
-        pl.when(now_done == done)(load_keys)
-        return now_done

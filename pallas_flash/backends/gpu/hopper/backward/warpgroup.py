@@ -25,7 +25,7 @@ from pallas_flash.backends.gpu.ptx import copies, cp_async, direct, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.barriers import PingPong
 from pallas_flash.backends.gpu.ptx.copies import Tokens
-from pallas_flash.backends.gpu.ptx.shared import PANEL, Matrix, round_up
+from pallas_flash.backends.gpu.ptx.shared import PANEL, Matrix, half
 
 
 class _Sums(NamedTuple):
@@ -58,7 +58,7 @@ class Warpgroup(abc.ABC):
         block_q, head_size, value_size = self.tiles.block_q, kernel.head_size, kernel.value_size
         if self.tiles.shares_keys:
             self.share = Share(0, index * block_q // 2, block_q // 2)
-            self.key_columns, self.value_columns = _half(head_size, index), _half(value_size, 1 - index)
+            self.key_columns, self.value_columns = half(head_size, index), half(value_size, 1 - index)
         else:
             self.share = Share(index * TILE_ROWS, 0, block_q)
             self.key_columns, self.value_columns = (0, head_size), (0, value_size)
@@ -235,9 +235,3 @@ class Together(Warpgroup):
         """Staged additions land a while after their step, so they are reported from within the next one."""
         if (semaphore := self.shared.semaphore) is not None and self.tiles.staged:
             pl.when(item > first_item)(lambda: semaphore.leave(item - 1, True, later_stores))
-
-
-def _half(size: int, which: int) -> tuple[int, int]:
-    """The start and size of one of two spans of whole panels."""
-    middle = round_up(size // 2, PANEL)
-    return (middle, size - middle) if which else (0, middle)
