@@ -24,6 +24,7 @@ LARGEST_HEAD = 256
 _REMARKS = {
     "parts": (1, "with its keys split into {} parts"),
     "relay": (False, "with dQ rounded in the kernel"),
+    "two_pass": (False, "with dS passed on through a workspace"),
     "stages_operand": (False, "with its bias in shared memory"),
 }
 
@@ -79,7 +80,8 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
         if problem.rules.quantization is not None and self.run_fp8_forward is not None:
             output, statistics = self.run_fp8_forward(problem, tiles, kernel_target(options))
         else:
-            prepared, descales = inputs.prepare(problem, narrow_queries=False)
+            is_wide = max(problem.head_sizes) > LARGEST_HEAD  # No registers for a tile of float32 queries.
+            prepared, descales = inputs.prepare(problem, narrow_queries=is_wide)
             output, statistics = self.run_forward(prepared, descales, tiles, kernel_target(options))
         like = jax.ShapeDtypeStruct(problem.output_shape, output.dtype)
         return Result(inputs.restore(output, like).astype(problem.output_dtype), statistics)
