@@ -9,7 +9,7 @@ examples:
   python -m benchmarks --suites ablation step
   python -m benchmarks --suites portable
   python -m benchmarks --suites ring fp8 accuracy
-  python -m benchmarks --suites decode --peers cudnn fa3
+  python -m benchmarks --suites decode --peers cudnn fa3 flashinfer
   python -m benchmarks --suites grid --implementation ampere --peers fa2
   python -m benchmarks --cases packed 'h128-*-causal'
   python -m benchmarks --shape batch=4,length=4096,heads=32,kv_heads=8,head_dim=128,causal=true
@@ -102,7 +102,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--cases", nargs="+", metavar="PATTERN", help="only the cases with these names")
     add("--shape", action="append", default=[], type=argument_type(cases.parse_case), help=f"from: {fields}")
-    add("--peers", nargs="*", choices=cases.PEERS, default=_USUAL_PEERS, help="default: all that suit a case")
+    add(
+        "--peers",
+        nargs="*",
+        choices=(*cases.PEERS, "flashinfer"),
+        default=_USUAL_PEERS,
+        help="default: all that suit a case, but fa2 and flashinfer",
+    )
     add("--implementation", metavar="NAME", help="of pallas_flash; default: the best for the device")
     add(
         "--config", action="append", default=[], type=argument_type(_config), help="a peer such as block_q=64"
