@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from pallas_flash.core.checks import as_python
 
+LARGEST_HEAD = 256  # That every kernel takes. Wider heads have kernels of their own.
+
 # What each field of a `Config` takes that is not a size: in words, its types, and its range.
 _FIELDS: dict[str, tuple[str, Any, float, float]] = {
     "software_exp2": ("a number from 0 to 1", int | float, 0, 1),

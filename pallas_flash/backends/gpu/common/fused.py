@@ -13,13 +13,12 @@ from pallas_flash.backends.gpu.common.limits import Tiles
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given
 from pallas_flash.backends.gpu.common.user_functions import functions, packed_mask
 from pallas_flash.backends.gpu.ptx import private
-from pallas_flash.core.config import Config, Options, Target
+from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.numerics import gradient
 from pallas_flash.core.operands import is_capture
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wanted
 
-LARGEST_HEAD = 256
 # For the fields of tiles that `explain` mentions: their usual value, and the words for any other.
 _REMARKS = {
     "parts": (1, "with its keys split into {} parts"),
