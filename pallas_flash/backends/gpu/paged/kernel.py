@@ -192,7 +192,7 @@ class PagedKernel(ForwardKernel[Any, Any]):
 
     def store_softmax(self, work: Any, part: Index, finished: Finished) -> None:
         if (partials := self.outputs.partials) is not None:
-            tiles = (RegisterRows().spread(values, zeros(8)) for values in finished.running)
+            tiles = (RegisterRows().spread(values, zeros(8)) for values in finished.running[:2])
             self._store_in_slot(work, part, list(zip(tiles, (partials.maxima, partials.totals), strict=True)))
         if (statistics := self.outputs.result.statistics) is None:
             return
