@@ -47,7 +47,7 @@ def _load_twin(source: Tokens, length: Index, target: Matrix, warps: int = WARPS
     def copy(row: int, count: int) -> None:
         head = source.ref[source.batch, :, source.head, :]
         rows = source.start + row + jnp.arange(count)[:, None]
-        columns = target.column + jnp.arange(target.num_columns)
+        columns = source.column + target.column + jnp.arange(target.num_columns)
         # A row that is not cut off by `length` but lies outside the array gives NaN.
         values = head.at[rows, columns].get(mode="fill", wrap_negative_indices=False)
         is_read = (first <= rows) & (rows < length) & (columns < head.shape[1])
@@ -102,6 +102,7 @@ def wait(later: int = 0) -> None:
 
 
 def _store_twin(source: Matrix, target: Tokens, warps: int = WARPS) -> None:
+    assert isinstance(target.column, int) and target.column == 0
     length, size = target.ref.shape[1], min(source.num_columns, target.ref.shape[3] - source.column)
     values = source.read()[:, :size]
 
@@ -156,6 +157,9 @@ def _for_each_piece(
     shared = matrix.address + row * ROW_BYTES + 16 * (piece ^ (row & 7))
     # The swizzle repeats every 8 rows. Four rows further down, a row's halves have changed places.
     between = {"between": shared ^ 64} if rows_at_once % 8 else {}
+    is_static = isinstance(tokens.column, int)
+    first_column = matrix.column + (tokens.column if is_static else 0)
+    piece = piece if is_static else piece + (tokens.column >> 3)  # From here on, of the array's row.
     early = {} if isinstance(first, int) else {"early": first - tokens.start - row}
     lines = [
         ".reg .pred exists, outside, inside; .reg .b64 first, at; .reg .b32 x<4>;",
@@ -165,11 +169,11 @@ def _for_each_piece(
         is_whole = down + rows_at_once <= matrix.num_rows
         lines.append(f"setp.lt.s32 exists, {0 if is_whole else '$row'}, {matrix.num_rows - down};")
         for across in range(0, matrix.num_columns, PANEL):
-            column = matrix.column + across
+            column = first_column + across
             lines.append(f"setp.le.s32 outside, $remaining, {down};")
             if early:
                 lines.append(f"setp.gt.or.s32 outside, $early, {down}, outside;")
-            if column + width > size:
+            if column + width > size or not is_static:
                 lines.append(f"setp.ge.or.s32 outside, $piece, {(size - column) // 8}, outside;")
             lines.append(f"add.s64 at, first, {down * stride + 2 * column};")
             offset = down * ROW_BYTES + across // PANEL * matrix.panel_bytes
