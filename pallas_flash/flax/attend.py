@@ -1,6 +1,7 @@
 """From projected queries, keys and values to the attention output: shared by both modules and the hook."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -16,6 +17,8 @@ from pallas_flash.flax.positions import rotate_to_positions
 
 if TYPE_CHECKING:
     from flax import nnx
+
+type Results = tuple[Any, ...]  # The attention's output, and what else the options ask for.
 
 _DROPOUT = ("dropout_rate", "dropout_rng", "broadcast_dropout")
 
@@ -33,6 +36,7 @@ class FlaxSettings:
     broadcast_dropout: bool
     sow_into: "nnx.Module | linen.Module | None"
     force_fp32_for_softmax: bool = False
+    value_dim: int | None = None  # Of a latent layer, which gives its keys for values too.
 
     @classmethod
     def of(cls, module: Any, dropout_rng: jax.Array | None, sow_weights: bool, **given: Any) -> Self:
@@ -44,7 +48,15 @@ class FlaxSettings:
             dropout_rng=dropout_rng,
             broadcast_dropout=module.broadcast_dropout,
             sow_into=module if sow_weights else None,
+            value_dim=module.value_dim,
             **given,
+        )
+
+    def rotate(
+        self, query: jax.Array, key: jax.Array, rotary: Any, **starts: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        return rotate_to_positions(
+            query, key, rotary, self.input_positions, value_dim=self.value_dim, **starts
         )
 
     def result_dtype(self, dtype: DTypeLike) -> DTypeLike:
@@ -54,10 +66,11 @@ class FlaxSettings:
 
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, settings: FlaxSettings, options: Options
-) -> jax.Array:
+) -> Results:
     """Attention over the given keys and values."""
-    start, rotary = options.get("query_offset", 0), options.get("rotary")
-    query, key = rotate_to_positions(query, key, rotary, settings.input_positions, query_start=start)
+    query, key = settings.rotate(
+        query, key, options.get("rotary"), query_start=options.get("query_offset", 0)
+    )
     return _attend_rotated(query, key, value, settings, options)
 
 
@@ -68,7 +81,7 @@ def attend_with_cache(
     cache: DecodeCache,
     settings: FlaxSettings,
     options: Options,
-) -> tuple[jax.Array, DecodeCache]:
+) -> tuple[Results, DecodeCache]:
     """Appends the rotated keys and the values, then attends. An overflowed cache gives NaN."""
     if query.shape[-3] != key.shape[-3]:
         raise ValueError(
@@ -76,12 +89,16 @@ def attend_with_cache(
             "keys. Use decode=False for cross-attention."
         )
     start = cache.length
-    query, key = rotate_to_positions(
-        query, key, options.get("rotary"), settings.input_positions, query_start=start, key_start=start
-    )
+    query, key = settings.rotate(query, key, options.get("rotary"), query_start=start, key_start=start)
     grown = append(cache, key, value)
-    output = _attend_rotated(query, grown.key, grown.value, settings, decode_options(options, cache, grown))
-    return jnp.where(grown.overflowed, jnp.nan, output), grown
+    results = _attend_rotated(query, grown.key, grown.value, settings, decode_options(options, cache, grown))
+    return tuple(jnp.where(grown.overflowed, jnp.nan, x) for x in results), grown
+
+
+def projected(project: Callable[[jax.Array], jax.Array], results: Results) -> Any:
+    """What a module returns: its output, or a tuple that starts with that."""
+    output, *rest = results
+    return (project(output), *rest) if rest else project(output)
 
 
 def key_and_value_inputs(
@@ -98,7 +115,8 @@ def key_and_value_inputs(
 
 def _attend_rotated(
     query: jax.Array, key: jax.Array, value: jax.Array, settings: FlaxSettings, options: Options
-) -> jax.Array:
+) -> Results:
+    value = value if settings.value_dim is None else value[..., : settings.value_dim]
     query, key, value = linen.dtypes.promote_dtype(query, key, value, dtype=settings.dtype)
     arguments = {name: option for name, option in options.items() if name != "rotary"}
     arguments |= {"mask": settings.mask, "precision": settings.precision}
@@ -107,7 +125,9 @@ def _attend_rotated(
         _sow(settings.sow_into, _dense_weights(query.astype(dtype), key.astype(dtype), arguments))
     if settings.dropout_rate != 0:
         arguments |= {name: getattr(settings, name) for name in _DROPOUT}
-    return dot_product_attention(query, key, value, **arguments).astype(dtype)
+    results = dot_product_attention(query, key, value, **arguments)
+    output, *rest = results if isinstance(results, tuple) else (results,)
+    return output.astype(dtype), *rest
 
 
 def _dense_weights(query: jax.Array, key: jax.Array, arguments: dict[str, Any]) -> jax.Array:
@@ -117,7 +137,12 @@ def _dense_weights(query: jax.Array, key: jax.Array, arguments: dict[str, Any]) 
     """
     length = key.shape[-3]
     one_hot = jnp.broadcast_to(jnp.eye(length, dtype=key.dtype)[:, None], (*key.shape[:-1], length))
-    portable: dict[str, Any] = {**arguments, "implementation": "xla", "config": None}
+    portable: dict[str, Any] = {
+        **arguments,
+        "implementation": "xla",
+        "config": None,
+        "return_residual": False,
+    }
     return jnp.swapaxes(dot_product_attention(query, key, one_hot, **portable), -3, -2)
 
 

@@ -34,7 +34,7 @@ def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
         A function with the arguments of Flax's `dot_product_attention`, NNX's and Linen's together. It
         takes options too, which override those given here; `is_causal` holds if either sets it.
     """
-    return functools.partial(_attention_fn, checked_options(options))
+    return functools.partial(_attention_fn, _checked(options))
 
 
 # Linen passes only the keywords that this signature names, so each of Flax's is spelled out.
@@ -71,7 +71,7 @@ def _attention_fn(
     if promote_dtype is not None:
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
         dtype = query.dtype
-    options = {**bound, **checked_options({"bias": bias, **overrides})}
+    options = {**bound, **_checked({"bias": bias, **overrides})}
     if mask is not None and _is_decode_step(query, key) and _needs_position(options):
         options["query_offset"] = _last_visible_key(mask, query, key)
     # NNX passes is_causal on every call, False unless its caller says otherwise.
@@ -87,7 +87,16 @@ def _attention_fn(
         sow_into=module,
         force_fp32_for_softmax=force_fp32_for_softmax,
     )
-    return attend(query, key, value, settings, options)
+    return attend(query, key, value, settings, options)[0]
+
+
+def _checked(options: Options) -> dict[str, Any]:
+    if options.get("return_residual"):
+        raise TypeError(
+            "return_residual cannot be given to an attention_fn, of which Flax takes one array. "
+            "Give it to the call of FlashAttention or LinenFlashAttention."
+        )
+    return checked_options(options)
 
 
 def _is_decode_step(query: jax.Array, key: jax.Array) -> bool:

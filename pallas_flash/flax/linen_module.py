@@ -14,10 +14,18 @@ from pallas_flash.cache.caches import Cache
 from pallas_flash.core.config import Config
 from pallas_flash.core.features.rotary import Rotary
 from pallas_flash.core.numerics.fp8 import FP8
-from pallas_flash.flax.attend import FlaxSettings, attend, attend_with_cache, key_and_value_inputs
+from pallas_flash.flax.attend import (
+    FlaxSettings,
+    Results,
+    attend,
+    attend_with_cache,
+    key_and_value_inputs,
+    projected,
+)
 from pallas_flash.flax.decoding import DecodeCache
 from pallas_flash.flax.options import (
     Options,
+    check_value_dim,
     options_for_call,
     refuse_attention_fn,
     refuse_custom_einsums,
@@ -38,6 +46,8 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
     `num_kv_heads` groups the query heads over fewer key and value heads, and `rotary` is a `Rotary` or an
     `nnx.RoPE`. The other added attributes mean what they do in `pallas_flash.dot_product_attention`.
     A custom `attention_fn` and the two `*_einsum_cls` attributes are refused.
+
+    With `value_dim` the layer is latent: it projects no values, which are its keys' first channels.
     """
 
     num_kv_heads: int | None = None
@@ -53,6 +63,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
     config: Config | None = None
     deterministic_backward: bool = False
     quantization: FP8 | None = None
+    value_dim: int | None = None
 
     def __post_init__(self) -> None:
         refuse_attention_fn(self.attention_fn)
@@ -91,6 +102,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
 
         Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
         `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may be packed.
+        With `return_residual=True`, the attention's log-sum-exp, `[..., T, N]`, follows the output.
         """
         options = options_for_call(self, options)
         options |= cache_options(
@@ -99,7 +111,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         if inputs_kv is not None:
             _check_inputs_kv(inputs_k, inputs_v)
             inputs_k = inputs_kv
-        query, key, value = self._project(inputs_q, *key_and_value_inputs(inputs_q, inputs_k, inputs_v))
+        query, key, value = self._project(inputs_q, inputs_k, inputs_v)
         settings = FlaxSettings.of(
             self,
             self._dropout_rng(deterministic, dropout_rng),
@@ -110,13 +122,12 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         )
         out = self._output_layer(self.out_features or inputs_q.shape[-1])
         if cache is not None:
-            heads, cache = serve(query, key, value, cache, settings, options)
-            return out(heads), cache
-        return out((self._decode if self.decode else attend)(query, key, value, settings, options))
+            return projected(out, serve(query, key, value, cache, settings, options))
+        return projected(out, (self._decode if self.decode else attend)(query, key, value, settings, options))
 
     @linen.nowrap
     def _project(
-        self, inputs_q: jax.Array, inputs_k: jax.Array, inputs_v: jax.Array
+        self, inputs_q: jax.Array, inputs_k: jax.Array | None, inputs_v: jax.Array | None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         features = self.qkv_features or inputs_q.shape[-1]
         if features % self.num_heads:
@@ -124,6 +135,8 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
                 f"qkv_features must be a multiple of num_heads={self.num_heads}, got {features}."
             )
         head_size, kv_heads = features // self.num_heads, self.num_kv_heads or self.num_heads
+        check_value_dim(self.value_dim, head_size, inputs_v)
+        inputs_k, inputs_v = key_and_value_inputs(inputs_q, inputs_k, inputs_v)
         layer = functools.partial(
             self._dense_layer,
             kernel_init=self.kernel_init,
@@ -135,6 +148,8 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         key = layer(name="key", features=(kv_heads, head_size))(inputs_k)
         if self.normalize_qk:
             query, key = self._norm_layer("query_ln")(query), self._norm_layer("key_ln")(key)
+        if self.value_dim:
+            return query, key, key
         return query, key, layer(name="value", features=(kv_heads, head_size))(inputs_v)
 
     @linen.nowrap
@@ -173,17 +188,17 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
     @linen.nowrap
     def _decode(
         self, query: jax.Array, key: jax.Array, value: jax.Array, settings: FlaxSettings, options: Options
-    ) -> jax.Array:
+    ) -> Results:
         names = ("cached_key", "cached_value", "cache_index")
         if self.has_variable("cache", "cached_key"):
             cache = DecodeCache(*(self.get_variable("cache", name) for name in names))
-            heads, cache = attend_with_cache(query, key, value, cache, settings, options)
+            results, cache = attend_with_cache(query, key, value, cache, settings, options)
         else:  # Linen's convention: the first call only sizes the cache, to the length of its inputs.
             cache = DecodeCache(jnp.zeros_like(key), jnp.zeros_like(value), jnp.zeros((), jnp.int32))
-            heads = attend(query, key, value, settings, options)
+            results = attend(query, key, value, settings, options)
         for name, array in zip(names, cache, strict=True):
             self.put_variable("cache", name, array)
-        return heads
+        return results
 
 
 # Linen names an unnamed submodule after its class, and that name is a key in the parent's checkpoint.

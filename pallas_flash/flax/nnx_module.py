@@ -1,5 +1,6 @@
 """The NNX module."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,19 @@ from pallas_flash.cache.caches import Cache
 from pallas_flash.core.config import Config
 from pallas_flash.core.features.rotary import Rotary, RotaryTables
 from pallas_flash.core.numerics.fp8 import FP8
-from pallas_flash.flax.attend import FlaxSettings, attend, attend_with_cache, key_and_value_inputs
+from pallas_flash.flax.attend import (
+    FlaxSettings,
+    Results,
+    attend,
+    attend_with_cache,
+    key_and_value_inputs,
+    projected,
+)
 from pallas_flash.flax.decoding import DecodeCache
 from pallas_flash.flax.options import (
     Options,
     as_rotary,
+    check_value_dim,
     options_for_call,
     refuse_attention_fn,
     refuses_call_options,
@@ -34,7 +43,11 @@ class FlashAttention(nnx.MultiHeadAttention):
     The added keywords mean what they do in `pallas_flash.dot_product_attention`. They are static, and
     add nothing to the module's state: give a learned `scale` or `alibi_slopes` to the call instead.
     `rotary` is a `Rotary` or an `nnx.RoPE`. A custom `attention_fn` is refused.
+
+    With `value_dim` the layer is latent: it projects no values, which are its keys' first channels.
     """
+
+    value_dim: int | None = None  # For a layer that version 0.1.0 pickled.
 
     def __init__(
         self,
@@ -53,6 +66,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         config: Config | None = None,
         deterministic_backward: bool = False,
         quantization: FP8 | None = None,
+        value_dim: int | None = None,
         **flax_arguments: Any,
     ) -> None:
         super().__init__(num_heads, in_features, *args, **flax_arguments)
@@ -71,6 +85,20 @@ class FlashAttention(nnx.MultiHeadAttention):
         self.config = config
         self.deterministic_backward = deterministic_backward
         self.quantization = quantization
+        if value_dim is not None:
+            self._make_latent(value_dim, flax_arguments)
+
+    def _make_latent(self, value_dim: int, flax_arguments: dict[str, Any]) -> None:
+        """Takes the output projection of a layer whose heads have the size of the values."""
+        check_value_dim(value_dim, self.head_dim)
+        self.value_dim = int(value_dim)
+        sizes: dict[str, Any] = {
+            "in_features": 1,
+            "qkv_features": self.num_heads * self.value_dim,
+            "out_features": self.out_features,
+        }
+        self.out = nnx.MultiHeadAttention(**flax_arguments | sizes | {"num_heads": self.num_heads}).out
+        del self.value
 
     def __call__(
         self,
@@ -101,6 +129,7 @@ class FlashAttention(nnx.MultiHeadAttention):
 
         Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
         `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may be packed.
+        With `return_residual=True`, the attention's log-sum-exp, `[..., T, N]`, follows the output.
         """
         refuse_attention_fn(self.attention_fn)
         options = options_for_call(self, {"is_causal": is_causal, **options})
@@ -111,15 +140,15 @@ class FlashAttention(nnx.MultiHeadAttention):
         query, key, value = self._project(inputs_q, inputs_k, inputs_v, qkv_sharding)
         dropout_rng = self._dropout_rng(deterministic, rngs)
         settings = FlaxSettings.of(self, dropout_rng, sow_weights, mask=mask, input_positions=input_positions)
+        out = functools.partial(self.out, out_sharding=out_sharding)
         if cache is not None:
-            heads, cache = serve(query, key, value, cache, settings, options)
-            return self.out(heads, out_sharding=out_sharding), cache
-        heads = (self._decode if decoding else attend)(query, key, value, settings, options)
-        return self.out(heads, out_sharding=out_sharding)
+            return projected(out, serve(query, key, value, cache, settings, options))
+        return projected(out, (self._decode if decoding else attend)(query, key, value, settings, options))
 
     def _project(
         self, inputs_q: jax.Array, inputs_k: jax.Array | None, inputs_v: jax.Array | None, sharding: Any
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        check_value_dim(self.value_dim, self.head_dim, inputs_v)
         inputs_k, inputs_v = key_and_value_inputs(inputs_q, inputs_k, inputs_v)
         _check_features("inputs_q", inputs_q, self.in_features)
         _check_features("inputs_k", inputs_k, self.in_kv_features)
@@ -128,7 +157,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         key = self.key(inputs_k, out_sharding=sharding)
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
-        return query, key, self.value(inputs_v, out_sharding=sharding)
+        return query, key, key if self.value_dim else self.value(inputs_v, out_sharding=sharding)
 
     def _dropout_rng(
         self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
@@ -149,15 +178,15 @@ class FlashAttention(nnx.MultiHeadAttention):
 
     def _decode(
         self, query: jax.Array, key: jax.Array, value: jax.Array, settings: FlaxSettings, options: Options
-    ) -> jax.Array:
+    ) -> Results:
         if self.cached_key is None or self.cached_value is None or self.cache_index is None:
             raise ValueError(
                 "decode=True needs a cache: call init_cache((batch, max_length, features)) first."
             )
         cache = DecodeCache(self.cached_key[...], self.cached_value[...], self.cache_index[...])
-        heads, cache = attend_with_cache(query, key, value, cache, settings, options)
+        results, cache = attend_with_cache(query, key, value, cache, settings, options)
         self.cached_key[...], self.cached_value[...], self.cache_index[...] = cache
-        return heads
+        return results
 
 
 def _check_features(name: str, inputs: jax.Array, features: int) -> None:

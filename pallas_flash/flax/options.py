@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from flax import linen
 
 from pallas_flash.api.attention import dot_product_attention
+from pallas_flash.cache.caches import check_latent
 from pallas_flash.core.features.rotary import Rotary, RotaryTables
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ type Options = Mapping[str, Any]
 _RESERVED = {
     **dict.fromkeys(("query", "key", "value", "mask", "dropout_rng"), "the Flax module supplies it"),
     **dict.fromkeys(("dropout_rate", "broadcast_dropout", "precision"), "set it on the Flax module"),
-    "return_residual": "call pallas_flash.dot_product_attention to get the residual",
 }
 
 # What a call may give. Read from the signature, so that a new feature reaches Flax by itself.
@@ -93,6 +93,14 @@ def options_for_call(module: "nnx.Module | linen.Module", overrides: Options) ->
     """A module's own options, with those given to one call taking precedence."""
     own = {name: getattr(module, name) for name in LAYER_OPTIONS}
     return checked_options(own) | checked_options(overrides)
+
+
+def check_value_dim(value_dim: int | None, head_size: int, inputs_v: Any = None) -> None:
+    if value_dim is None:
+        return
+    check_latent("value_dim", value_dim, head_size, None)
+    if inputs_v is not None:
+        raise ValueError(f"inputs_v cannot be given with value_dim={value_dim}: the keys hold the values.")
 
 
 def as_rotary(rotary: "Rotary | RotaryTables | nnx.RoPE | None") -> Rotary | RotaryTables | None:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_flash.core import checks
-from pallas_flash.core.features.rotary import Rotary, RotaryTables, rotate
+from pallas_flash.core.features.rotary import Rotary, RotaryTables, Rotation
 
 
 def rotate_to_positions(
@@ -16,17 +16,27 @@ def rotate_to_positions(
     *,
     query_start: ArrayLike = 0,
     key_start: ArrayLike = 0,
+    value_dim: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Rotates both to `input_positions` or, without those, to consecutive positions from their starts."""
+    """Rotates both to `input_positions` or, without those, to consecutive positions from their starts.
+
+    The first `value_dim` channels are a latent layer's values, and do not turn.
+    """
     if rotary is None:
         if input_positions is not None:
             raise ValueError("input_positions only place rotary embeddings: set rotary, or leave them out.")
         return query, key
+    if value_dim == key.shape[-1]:
+        raise ValueError(
+            f"rotary turns the channels after a latent layer's values, but all {value_dim} are values. "
+            "Leave it out, or make value_dim smaller than the head size."
+        )
     if input_positions is None:
         query_positions, key_positions = _count_from(query_start, query), _count_from(key_start, key)
     else:
         query_positions = key_positions = _checked_positions(input_positions, query, key)
-    return rotate(query, query_positions, rotary), rotate(key, key_positions, rotary)
+    rotation = Rotation.of(rotary, value_dim or 0)
+    return rotation.apply(query, query_positions), rotation.apply(key, key_positions)
 
 
 def _count_from(start: ArrayLike, x: jax.Array) -> jax.Array:

@@ -8,24 +8,20 @@ from flax import linen
 
 from pallas_flash.api.cached import cached_attention
 from pallas_flash.cache.caches import Cache
-from pallas_flash.flax.attend import FlaxSettings
+from pallas_flash.flax.attend import FlaxSettings, Results
 from pallas_flash.flax.options import Options
-from pallas_flash.flax.positions import rotate_to_positions
 
 _TAKEN = frozenset(inspect.signature(cached_attention).parameters)
 # A cache is causal whatever the layer says, as with `decode=True`, and has no backward pass.
 _WITHOUT_MEANING = ("is_causal", "deterministic_backward")
 
 
-def serve[C: Cache](
-    query: jax.Array, key: jax.Array, value: jax.Array, cache: C, settings: FlaxSettings, options: Options
-) -> tuple[jax.Array, C]:
+def serve(
+    query: jax.Array, key: jax.Array, value: jax.Array, cache: Cache, settings: FlaxSettings, options: Options
+) -> Results:
+    """The next cache comes last."""
     _refuse_flax_settings(settings)
-    if getattr(cache, "value_dim", None) is not None:
-        raise ValueError(
-            "cache must not be latent, since this layer projects values of its own. Create it without "
-            "latent=True, or call pallas_flash.cached_attention with your model's latent keys."
-        )
+    _check_latent(cache, settings.value_dim)
     arguments = {name: option for name, option in options.items() if name not in _WITHOUT_MEANING}
     if "quantization" in arguments:
         raise ValueError(
@@ -38,10 +34,11 @@ def serve[C: Cache](
             "Pad on the right and give new_lengths."
         )
     if settings.input_positions is not None:
-        query, key = rotate_to_positions(query, key, arguments.pop("rotary", None), settings.input_positions)
+        query, key = settings.rotate(query, key, arguments.pop("rotary", None))
     query, key, value = linen.dtypes.promote_dtype(query, key, value, dtype=settings.dtype)
-    output, cache = cached_attention(query, key, value, cache, precision=settings.precision, **arguments)
-    return output.astype(settings.result_dtype(output.dtype)), cache
+    stored = value if settings.value_dim is None else None
+    output, *rest = cached_attention(query, key, stored, cache, precision=settings.precision, **arguments)
+    return output.astype(settings.result_dtype(output.dtype)), *rest
 
 
 def cache_options(cache: Any, decode: bool | None, **given: Any) -> dict[str, Any]:
@@ -54,6 +51,20 @@ def cache_options(cache: Any, decode: bool | None, **given: Any) -> dict[str, An
     if cache is not None and decode:
         raise ValueError("cache cannot be given with decode=True, which uses Flax's own cache. Choose one.")
     return given
+
+
+def _check_latent(cache: Any, value_dim: int | None) -> None:
+    if (found := getattr(cache, "value_dim", value_dim)) == value_dim:
+        return
+    if value_dim is None:
+        raise ValueError(
+            "cache must not be latent, since this layer projects values of its own. Create it without "
+            f"latent=True, or build the layer with value_dim={found}."
+        )
+    raise ValueError(
+        f"cache must be created with latent=True and value_dim={value_dim}, as this layer's values are, "
+        f"got one that is {'not latent' if found is None else f'latent with value_dim={found}'}."
+    )
 
 
 def _refuse_flax_settings(settings: FlaxSettings) -> None:

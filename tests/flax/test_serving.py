@@ -1,12 +1,15 @@
 """The Flax modules with `cache=`."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 from pallas_flash import Config, KVCache, PageAllocator, Rotary, RotaryTables
-from pallas_flash.flax import FlashAttention, LinenFlashAttention
+from pallas_flash.flax import FlashAttention, LinenFlashAttention, make_attention_fn
 from tests.support import caches
 
 OPTIONS = {
@@ -104,6 +107,72 @@ def test_a_packed_tree_equals_the_whole_call_on_each_path(make_layer):
     np.testing.assert_allclose(*run(paged()), atol=1e-5)
 
 
-def test_a_latent_cache_is_refused():
-    with pytest.raises(ValueError, match="cache must not be latent"):
-        jax.eval_shape(lambda: nnx_layer()(X, cache=KVCache.create(2, 20, 2, 8, value_dim=4, latent=True)))
+@pytest.mark.parametrize(
+    ("value_dim", "cache", "message"),
+    [
+        (None, {"value_dim": 4, "latent": True}, "must not be latent.* build the layer with value_dim=4"),
+        (4, {"value_dim": 4}, "latent=True and value_dim=4.* is not latent"),
+        (4, {"value_dim": 6, "latent": True}, "latent=True and value_dim=4.* latent with value_dim=6"),
+    ],
+)
+def test_a_cache_must_be_as_latent_as_its_layer(value_dim, cache, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda: nnx_layer(value_dim=value_dim)(X, cache=KVCache.create(2, 20, 2, 8, **cache)))
+
+
+def latent_attention(parameters):
+    """The output and the residual of a layer with `OPTIONS` and four values, in NumPy."""
+    project = lambda name: (
+        np.einsum("btf,fnh->btnh", X, parameters[name]["kernel"]) + parameters[name]["bias"]
+    )
+    angles = np.arange(20)[:, None, None] * np.array([1, 0.01])
+    cos, sin = np.cos(angles), np.sin(angles)
+
+    def turned(x):
+        first, second = x[..., 4:6], x[..., 6:]
+        return np.concatenate([x[..., :4], first * cos - second * sin, second * cos + first * sin], -1)
+
+    query, key = turned(project("query")), turned(project("key")).repeat(2, axis=2)
+    is_seen = np.tri(20) - np.tri(20, k=-10)
+    weights = np.exp(5 * np.tanh(np.einsum("btnh,bsnh->btns", query, key) / 8**0.5 / 5)) * is_seen[:, None]
+    heads = np.einsum("btns,bsnh->btnh", weights / weights.sum(-1, keepdims=True), key[..., :4])
+    output = np.einsum("btnh,nhf->btf", heads, parameters["out"]["kernel"]) + parameters["out"]["bias"]
+    return output, np.log(weights.sum(-1))
+
+
+@pytest.mark.parametrize("api", ["nnx", "linen"])
+def test_a_latent_layer_and_its_residual_with_and_without_a_cache(api):
+    if api == "nnx":
+        layer = nnx_layer(value_dim=4)
+        parameters = nnx.to_pure_dict(nnx.state(layer))
+    else:
+        module = LinenFlashAttention(4, value_dim=4, **OPTIONS)
+        parameters = caches.jit(module.init)(jax.random.key(0), X[:, :1])["params"]
+        layer = functools.partial(module.apply, {"params": parameters})
+
+    @caches.jit
+    def run(cache):
+        *prompt, cache = layer(X[:, :19], cache=cache, return_residual=True)
+        *token, cache = layer(X[:, 19:], cache=cache, input_positions=np.array([19]), return_residual=True)
+        return layer(X, return_residual=True), [
+            jnp.concatenate(x, 1) for x in zip(prompt, token, strict=True)
+        ]
+
+    assert set(parameters) == {"query", "key", "out"}
+    for results in run(KVCache.create(2, 20, 2, 8, np.float32, value_dim=4, latent=True)):
+        for actual, wanted in zip(results, latent_attention(jax.device_get(parameters)), strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-5)
+
+
+def test_a_latent_layer_decodes_with_its_residual():
+    layer = nnx_layer(value_dim=4)
+    expected = latent_attention(jax.device_get(nnx.to_pure_dict(nnx.state(layer))))
+    layer.init_cache(X.shape)
+    results = nnx.jit(lambda layer: layer(X[:, :7], decode=True, return_residual=True))(layer)
+    for actual, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted[:, :7], atol=1e-5)
+
+
+def test_the_hook_refuses_the_residual():
+    with pytest.raises(TypeError, match="return_residual cannot be given to an attention_fn"):
+        make_attention_fn(return_residual=True)
