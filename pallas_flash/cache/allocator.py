@@ -60,6 +60,7 @@ class PageAllocator:
         table = np.full((batch_size, -(-max_length // page_size)), NO_PAGE, np.int32)
         self._ledger = Ledger(table, int(num_pages))
         self._device_tables: DeviceTables = {}
+        self._has_shared = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has a ledger of its own, and nothing on a device."""
@@ -67,7 +68,7 @@ class PageAllocator:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Version 0.1.0 had neither a window nor tables on the devices."""
-        vars(self).update({"_window": None, "_device_tables": {}} | state)
+        vars(self).update({"_window": None, "_device_tables": {}, "_has_shared": True} | state)
 
     @property
     def num_free_pages(self) -> int:
@@ -150,6 +151,7 @@ class PageAllocator:
         layers, ledger, length = self._layers(caches), self._ledger, int(length)
         self._check_prefix(layers, source, length)
         whole, rest = divmod(length, self._page_size)
+        self._has_shared = True
         with ledger.transaction():
             ledger.clear(target)
             ledger.share(source, target, int(self._pages_behind(length)), whole)
@@ -202,8 +204,9 @@ class PageAllocator:
         ledger, restarts = self._ledger, np.full(len(self._ledger.table), CONTINUES)
         if restarted is not None:
             restarts[restarted] = length
+        shared = self._shared_lengths(), self._has_shared
         assignment = Assignment(
-            ledger.table, ledger.edited(), self._shared_lengths(), restarts, self._page_size, self._window
+            ledger.table, ledger.edited(), *shared, restarts, self._page_size, self._window
         )
         caches, self._device_tables = layers.assign(assignment, self._device_tables)
         return caches
@@ -224,8 +227,8 @@ class PageAllocator:
     def _layers(self, caches: Any) -> Layers:
         layers = Layers.of(caches)
         expected = (self._ledger.num_pages, self._page_size), self._ledger.table.shape
-        for layer in layers.caches:
-            if (found := (layer.key_pages.shape[-4:-2], layer.page_table.shape[-2:])) != expected:
+        for pool, table in {(layer.key_pages.shape, layer.page_table.shape) for layer in layers.caches}:
+            if (found := (pool[-4:-2], table[-2:])) != expected:
                 raise ValueError(
                     f"caches must have this allocator's (pages, page size) and table shape, {expected}, "
                     f"got {found}. Make them with its create_cache."

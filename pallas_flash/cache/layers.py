@@ -4,10 +4,13 @@ The devices keep a copy of the table, so the host sends only the entries that ch
 the whole of that copy, since nothing on the host can tell which table a cache came back with.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +24,8 @@ from pallas_flash.cache.ledger import NO_PAGE
 from pallas_flash.core.checks import saturated
 
 CONTINUES = -1  # In place of the length at which a sequence restarts.
+
+_counters = operator.attrgetter("page_table", "lengths", "overflowed")
 
 
 class Placement(NamedTuple):
@@ -41,6 +46,7 @@ class Assignment(NamedTuple):
     table: np.ndarray
     edited: np.ndarray  # [2, count]: the entries that differ from the devices' copies.
     shared_lengths: np.ndarray
+    has_shared: bool  # Whether those have ever been other than zero.
     restarts: np.ndarray  # [B]: a sequence's new length, or CONTINUES.
     page_size: int
     window: int | None
@@ -51,6 +57,7 @@ class Layers:
     """The caches in a pytree. Each may be a stack of layers."""
 
     caches: list[PagedKVCache]
+    counters: list[Counters]
     structure: Any
     groups: dict[Placement, list[int]]  # The numbers of the caches that lie alike.
 
@@ -62,14 +69,16 @@ class Layers:
             raise TypeError(
                 f"caches must be a PagedKVCache or a pytree of them, got {type(tree).__name__} of {kinds}"
             )
-        if any(isinstance(x, jax.core.Tracer) for cache in caches for x in vars(cache).values()):
+        fields = itertools.chain.from_iterable([vars(cache).values() for cache in caches])
+        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, fields))):
             raise TypeError(
                 "caches must not be traced: use the allocator between jitted steps, not inside one"
             )
-        groups: dict[Placement, list[int]] = {}
-        for number, cache in enumerate(caches):
-            groups.setdefault(Placement(*map(_sharding, _counters(cache))), []).append(number)
-        return cls(caches, structure, groups)
+        counters, groups = list(map(_counters, caches)), collections.defaultdict(list)
+        shardings = [x.sharding if getattr(x, "committed", False) else None for own in counters for x in own]
+        for number, placement in enumerate(itertools.batched(shardings, len(Placement._fields))):
+            groups[placement].append(number)
+        return cls(caches, counters, structure, {Placement(*key): group for key, group in groups.items()})
 
     def length_range(self) -> tuple[np.ndarray, np.ndarray]:
         """The fewest and the most tokens that a layer holds of each sequence. This waits for the devices."""
@@ -80,22 +89,25 @@ class Layers:
 
     def assign(self, assignment: Assignment, tables: DeviceTables) -> tuple[Any, DeviceTables]:
         """Returns the pytree with the new assignment, and the devices' copies that are now up to date."""
-        caches, edits = list(self.caches), _padded_edits(assignment)
+        caches, (news, can_edit) = list(self.caches), _news(assignment)
         current = {} if assignment.edited.size else dict(tables)
-        per_sequence = np.array([assignment.shared_lengths, assignment.restarts], np.int32)
-        restarts = bool((assignment.restarts != CONTINUES).any())
-        can_edit = assignment.edited.shape[1] <= edits.shape[1]
+        names = self._changing(assignment)
         with _eagerly():
             for placement, group in self.groups.items():
                 table = tables.get(placement) if can_edit else None
                 if table is None:
                     table = _upload(assignment.table, placement)
-                update = _updater(placement, len(group), assignment.page_size, assignment.window, restarts)
-                counters = [_counters(caches[number]) for number in group]
-                current[placement], changes = update(table, edits, per_sequence, counters)
-                for number, fields in zip(group, changes, strict=True):
-                    caches[number] = _with_fields(caches[number], fields)
+                update = _updater(placement, names, assignment.page_size, assignment.window)
+                current[placement], columns = update(table, news, [self.counters[number] for number in group])
+                for number, values in zip(group, zip(*columns, strict=True), strict=True):
+                    caches[number] = _with_fields(caches[number], zip(names, values, strict=True))
         return self.structure.unflatten(caches), current
+
+    def _changing(self, assignment: Assignment) -> tuple[str, ...]:
+        """The fields to replace. Each costs the host a new array for every cache."""
+        shares = assignment.has_shared or any(cache.shared_lengths is None for cache in self.caches)
+        restarts = bool((assignment.restarts != CONTINUES).any())
+        return ("page_table", "overflowed") + ("shared_lengths",) * shares + ("lengths",) * restarts
 
 
 @contextlib.contextmanager
@@ -105,23 +117,17 @@ def _eagerly() -> Iterator[None]:
         yield
 
 
-def _with_fields(cache: PagedKVCache, fields: dict[str, Array]) -> PagedKVCache:
+def _with_fields(cache: PagedKVCache, fields: Iterable[tuple[str, Array]]) -> PagedKVCache:
     """`cache.replace` without its checks, which take longer than the rest of the work on a layer."""
     changed = object.__new__(type(cache))
-    vars(changed).update(vars(cache), **fields)
+    own = vars(changed)
+    own.update(vars(cache))
+    own.update(fields)
     return changed
 
 
 def _is_cache(node: Any) -> bool:
     return isinstance(node, PagedKVCache)
-
-
-def _counters(cache: PagedKVCache) -> Counters:
-    return cache.page_table, cache.lengths, cache.overflowed
-
-
-def _sharding(array: Any) -> Sharding | None:
-    return array.sharding if getattr(array, "committed", False) else None
 
 
 def _whole_table_sharding(placement: Placement) -> Sharding | None:
@@ -135,16 +141,20 @@ def _upload(table: np.ndarray, placement: Placement) -> Array:
     return jax.device_put(table.copy(), _whole_table_sharding(placement))
 
 
-def _padded_edits(assignment: Assignment) -> np.ndarray:
-    """Rows of sequences, columns and pages. Their length is fixed, so that no step compiles anew.
+def _news(assignment: Assignment) -> tuple[np.ndarray, bool]:
+    """All that goes to the devices, as one array, and whether that has room for all edits.
 
-    It allows for one whole sequence and two entries of every other. The padding lies outside the table.
+    Its rows start with the shared lengths and the restarts. The sequences, columns and pages of the edits
+    follow, padded with places outside the table, so that no step compiles anew. There is room for one whole
+    sequence and two entries of every other.
     """
     batch_size, width = assignment.table.shape
-    edits = np.full((3, width + 2 * batch_size), batch_size, np.int32)
+    news = np.full((3, width + 3 * batch_size), batch_size, np.int32)
+    news[0, :batch_size], news[1, :batch_size] = assignment.shared_lengths, assignment.restarts
+    edits = news[:, batch_size:]
     sequences, columns = assignment.edited[:, : edits.shape[1]]
     edits[:, : len(columns)] = sequences, columns, assignment.table[sequences, columns]
-    return edits
+    return news, len(columns) == assignment.edited.shape[1]
 
 
 @jax.jit
@@ -157,19 +167,19 @@ def _extremes(lengths: list[Array]) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _updater(
-    placement: Placement, num_caches: int, page_size: int, window: int | None, restarts: bool
-) -> Callable[..., tuple[Array, list[dict[str, Array]]]]:
-    """A function that edits the devices' table, and gives each cache its new fields, where the old lay."""
+    placement: Placement, names: tuple[str, ...], page_size: int, window: int | None
+) -> Callable[..., tuple[Array, list[list[Array]]]]:
+    """A function that edits the devices' table, and gives these fields of each cache, where the old lay."""
     shardings = placement._asdict() | {"shared_lengths": placement.lengths}
-    if not restarts:
-        del shardings["lengths"]
 
-    def update_tables(table: Array, edits: Array, per_sequence: Array, counters: list[Counters]) -> Any:
+    def update_tables(table: Array, news: Array, counters: list[Counters]) -> Any:
+        per_sequence, edits = news[:2, : len(table)], news[:, len(table) :]
         table = table.at[edits[0], edits[1]].set(edits[2], mode="drop")
         changes = [_new_fields(table, per_sequence, own, page_size, window) for own in counters]
-        return table, [{name: fields[name] for name in shardings} for fields in changes]
+        return table, [[fields[name] for fields in changes] for name in names]
 
-    return jax.jit(update_tables, out_shardings=(_whole_table_sharding(placement), [shardings] * num_caches))
+    results = _whole_table_sharding(placement), [shardings[name] for name in names]
+    return jax.jit(update_tables, out_shardings=results)
 
 
 def _new_fields(
@@ -180,11 +190,16 @@ def _new_fields(
     shared_lengths, restarts = (jnp.broadcast_to(row, lengths.shape) for row in per_sequence)
     overflowed |= _loses_tokens(saturated(old_table), table, saturated(lengths), page_size, window)
     return {
-        "page_table": table,
-        "shared_lengths": shared_lengths,
+        "page_table": _own_copy(table, saturated(old_table)),
+        "shared_lengths": _own_copy(shared_lengths, saturated(lengths)),
         "lengths": jnp.where(restarts == CONTINUES, lengths, restarts.astype(lengths.dtype)),
         "overflowed": overflowed & (restarts == CONTINUES),
     }
+
+
+def _own_copy(new: Array, own: Array) -> Array:
+    """`new`, computed from an array of one cache. XLA fuses many of these, but launches each plain copy."""
+    return new | own & new
 
 
 def _loses_tokens(old: Array, new: Array, lengths: Array, page_size: int, window: int | None) -> Array:
