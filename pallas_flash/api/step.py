@@ -72,7 +72,9 @@ def describe(
         heads = jnp.broadcast_to(scale[:, None], (len(scale), plain.group_size))
         return heads.astype(dtype).reshape(-1)[None, :, None, None]
 
-    masks = plain.rules.masks
+    masks, scale = plain.rules.masks, plain.rules.given_scale
+    if (key_scale := per_head(step.key_scale)) is not None:
+        scale = key_scale * plain.rules.scale
     if step.tree_mask is not None:
         first_rows = None if step.query_starts is None else append.operand(step.query_starts[:-1])
         masks = (*masks, tree.TreeMask.of(step.tree_mask, append.operand(start), first_rows))
@@ -80,7 +82,7 @@ def describe(
         plain.rules,
         band=dataclasses.replace(plain.rules.band, offset=None, query_lengths=None, key_lengths=None),
         masks=masks,
-        descale=per_head(step.key_scale),
+        given_scale=scale,
         value_scale=per_head(step.value_scale if pages.latent_size is None else step.key_scale),
     )
     flags = plain.precision, batch_invariant, returns_residual

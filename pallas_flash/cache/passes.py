@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from pallas_flash.backends.xla import cached
 from pallas_flash.cache import append
-from pallas_flash.core.config import Config, Options, Target
+from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.features.rotary import Rotation
 from pallas_flash.core.features.tree import TreeMask
-from pallas_flash.core.pages import Attended, CachedProblem, NewTokens, PagedProblem, Pools
+from pallas_flash.core.pages import Attended, CachedProblem, NewTokens, PagedProblem, Pages, Pools
 from pallas_flash.core.problem import Problem
 from pallas_flash.dispatch import Route, loading
 from pallas_flash.dispatch.target import Destination
@@ -20,26 +20,28 @@ from pallas_flash.transforms import symbolic
 from pallas_flash.transforms.primitive import Pass
 
 _LONG_CHUNK = 129  # New tokens, from which on one head fills the tiles of a forward kernel.
-_ANY_HEAD = 256  # A head size that every family of kernels takes.
+_MASKED_CHUNK = 17  # And from which on skipping blocks gains more than packing heads does.
+_MANY_ROWS = 2048  # For each key head. Widening their keys once then costs less than it saves.
+_WORKSPACE = 512 << 20  # The most bytes of keys and values that are unpacked at once.
 
 
 def choose(problem: CachedProblem, implementation: str | None, target: Target) -> Route:
     # Left to itself, a forward kernel may choose its tiles by the size of the batch.
     options = Options(target, Config(block_q=128 if problem.batch_invariant else None), False, implementation)
     route = Route.choose(_without_cache(problem), options)
-    if route.backend != "xla" and (reason := loading.paged().refusal(problem, route.backend)):
+    if route.backend != "xla" and (reason := loading.paged().refusal(problem, route.backend, target)):
         if implementation is not None:
             raise ValueError(f"implementation={implementation!r} cannot run this call: {reason}.")
         route = Route("xla", options, refused={**route.refused, route.backend: reason})
     return route.announced()
 
 
-def _without_cache(problem: CachedProblem) -> Problem:
+def _without_cache(problem: CachedProblem, largest_head: int = LARGEST_HEAD) -> Problem:
     """The call's shapes on plain arrays, by which backends judge all but the cache and its head sizes."""
     pages, (_, num_queries, num_heads, _) = problem.pages, problem.query.shape
 
     def tokens(length: int, heads: int, size: int) -> Any:
-        shape = problem.num_sequences, length, heads, min(size, _ANY_HEAD)
+        shape = problem.num_sequences, length, heads, min(size, largest_head)
         return jax.ShapeDtypeStruct(shape, problem.query.dtype)
 
     key, value = (tokens(pages.capacity, pages.num_heads, size) for size in pages.head_sizes)
@@ -116,18 +118,61 @@ def _attend(problem: CachedProblem, route: Route) -> Attended:
         return cached.attend_to_cache(problem, target)
     if loading.decode().suits_cache(problem):
         return loading.decode().attend_to_cache(problem, target)
-    if not _suits_forward_kernel(problem, route):
-        return loading.paged().attend_to_cache(problem, route.backend, target)
-    fields: Any = problem.query, pages.keys, pages.values, problem.placed_rules, problem.precision
-    plain = Problem(*fields) if pages.table is None else PagedProblem(*fields, pages.table)  # type: ignore[call-arg]
-    options = route.options._replace(batch_invariant=problem.batch_invariant)
-    return Attended.of(loading.backend(route.backend).forward(plain, options), problem)
+    if _suits_forward_kernel(problem, route):
+        if _is_readable(problem, route):
+            return _forward(problem, pages, route)
+        if _is_worth_unpacking(problem):
+            return _unpack_and_forward(problem, route)
+    return loading.paged().attend_to_cache(problem, route.backend, target)
 
 
 def _suits_forward_kernel(problem: CachedProblem, route: Route) -> bool:
-    """A long padded chunk over 16-bit keys and values that lie apart. Its masks can then skip blocks."""
-    query, pages = problem.query, problem.pages
-    is_readable = pages.table is None or getattr(loading.backend(route.backend), "reads_pages", False)
-    is_plain = problem.query_starts is None and pages.values is not None and pages.keys.dtype == query.dtype
-    has_tree = any(isinstance(mask, TreeMask) for mask in problem.rules.masks)
-    return is_readable and is_plain and query.shape[1] >= _LONG_CHUNK and not has_tree
+    """A padded chunk that is long, or has masks whose hidden blocks only that kernel can skip."""
+    pages, masks = problem.pages, problem.rules.masks
+    is_plain = problem.query_starts is None and pages.values is not None
+    is_long = problem.query.shape[1] >= (_MASKED_CHUNK if masks else _LONG_CHUNK)
+    has_tree = any(isinstance(mask, TreeMask) for mask in masks)
+    if not is_plain or not is_long or has_tree:
+        return False
+    return _kernels(route).refusal(_without_cache(problem, max(pages.head_sizes)), route.options, ()) is None
+
+
+def _is_readable(problem: CachedProblem, route: Route) -> bool:
+    """By the forward kernel, where the cache lies."""
+    pages = problem.pages
+    reads_pages = _kernels(route).reads_pages and max(pages.head_sizes) <= LARGEST_HEAD
+    return pages.keys.dtype == problem.query.dtype and (pages.table is None or reads_pages)
+
+
+def _is_worth_unpacking(problem: CachedProblem) -> bool:
+    """The paged kernels widen FP8 again for each tile of rows."""
+    has_many_rows = problem.query.shape[1] * problem.group_size >= _MANY_ROWS
+    return problem.pages.keys.dtype.itemsize == 1 and has_many_rows and _unpacked_bytes(problem) <= _WORKSPACE
+
+
+def _unpacked_bytes(problem: CachedProblem) -> int:
+    """Of one sequence."""
+    pages = problem.pages
+    return pages.capacity * pages.num_heads * sum(pages.head_sizes) * problem.query.dtype.itemsize
+
+
+def _unpack_and_forward(problem: CachedProblem, route: Route) -> Attended:
+    """One sequence after another, if the workspace cannot hold them all."""
+    if problem.num_sequences * _unpacked_bytes(problem) > _WORKSPACE:
+        attend_one = lambda sequence: _unpack_and_forward(problem.only(sequence), route)
+        each = lax.map(attend_one, lax.iota("int32", problem.num_sequences))
+        return jax.tree.map(lambda x: x[:, 0], each)
+    band, dtype = problem.placed_rules.band, problem.query.dtype
+    keys, values = loading.paged().unpack(problem.pages, band, dtype, route.options.target)
+    return _forward(problem, Pages(keys, values, None), route)
+
+
+def _forward(problem: CachedProblem, pages: Pages, route: Route) -> Attended:
+    fields: Any = problem.query, pages.keys, pages.values, problem.placed_rules, problem.precision
+    plain = Problem(*fields) if pages.table is None else PagedProblem(*fields, pages.table)  # type: ignore[call-arg]
+    options = route.options._replace(batch_invariant=problem.batch_invariant)
+    return Attended.of(_kernels(route).forward(plain, options), problem)
+
+
+def _kernels(route: Route) -> Any:
+    return loading.backend(route.backend)

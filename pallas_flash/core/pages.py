@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_flash.core.admission import Request
 from pallas_flash.core.features.rotary import Rotation
@@ -63,6 +64,10 @@ class Pages:
 
     def with_pools(self, pools: Any) -> "Pages":
         return dataclasses.replace(self, keys=pools[0], values=pools[1])
+
+    def with_table(self) -> "Pages":
+        own = jnp.arange(len(self.keys), dtype=jnp.int32)[:, None] if self.table is None else self.table
+        return dataclasses.replace(self, table=own)
 
     @property
     def num_heads(self) -> int:
@@ -145,6 +150,18 @@ class CachedProblem:
     def placed_rules(self) -> Rules:
         return dataclasses.replace(self.request.place(self.rules), overflow=1 + self.request.poison())
 
+    def only(self, sequence: Array) -> "CachedProblem":
+        """The problem of one sequence. Packed queries stay as they are."""
+
+        def take(x: Array) -> Array:
+            return x if len(x) == 1 else lax.dynamic_slice_in_dim(x, sequence, 1)
+
+        pages = self.pages.with_table()
+        batched = self.query, self.rules, self.request, pages.table, pages.table_starts
+        query, rules, request, table, starts = jax.tree.map(take, batched)
+        pages = dataclasses.replace(pages, table=table, table_starts=starts)
+        return dataclasses.replace(self, query=query, pages=pages, rules=rules, request=request)
+
     def by_row(self, per_sequence: Array) -> Array:
         """From an operand to each row's value. A row that no sequence owns has zero."""
         values = per_sequence[:, 0, 0, 0]
@@ -168,8 +185,8 @@ class CachedProblem:
     @property
     def _owners(self) -> Array:
         assert self.query_starts is not None
-        has_begun = self.query_starts[None, None, 1:-1] <= self._rows[..., None]
-        return has_begun.sum(-1, dtype=jnp.int32)
+        starts = self.query_starts[1:-1]
+        return jnp.searchsorted(starts, self._rows, side="right", method="scan_unrolled").astype(jnp.int32)
 
 
 class Attended(NamedTuple):

@@ -104,8 +104,19 @@ def kernels_in(report):
             id="ampere",
             marks=pytest.mark.slow,
         ),
+        pytest.param(Batch("", **ENGINE, tree=32), "hopper", ["paged"], id="tree", marks=pytest.mark.slow),
         pytest.param(
-            Batch("", (3000, 70), (1, 4), N=128, **test_ragged.LATENT), "hopper", ["latent"], id="latent"
+            Batch("", (3000, 70), (1, 4), N=128, **test_ragged.LATENT), "hopper", ["paged_wide"], id="latent"
+        ),
+        pytest.param(
+            Batch("", **ENGINE | {"H": 512}), "hopper", ["paged_wide"], id="512", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            Batch("", **ENGINE | {"H": 512}),
+            "ampere",
+            ["paged_wide_mma"],
+            id="512-ampere",
+            marks=pytest.mark.slow,
         ),
     ],
 )

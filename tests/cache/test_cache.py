@@ -10,9 +10,10 @@ import pytest
 from jax import lax
 
 from pallas_flash import KVCache, Rotary, RotaryTables, cached_attention
+from pallas_flash.cache import passes
 from pallas_flash.core.features.rotary import rotate
 from tests.support import caches, harness
-from tests.support.backends import Place, hardware_only, portable_only, quick, runs_on
+from tests.support.backends import Place, hardware_only, kernels_only, portable_only, quick, runs_on
 from tests.support.caches import FP8, Step
 
 SLOPES, SINKS = np.linspace(0.01, 0.2, 14, dtype=np.float32), np.linspace(-2, 5, 14, dtype=np.float32)
@@ -45,6 +46,20 @@ ON_HARDWARE = [
     Step("fp8-float16", LONG, H=48, page_size=16, dtype=jnp.float16, cache_dtype=FP8),
     Step("long-invariant", (20_000, 5), options={"batch_invariant": True}),
     Step("chunk-in-parts", (6000, 0, 100), (70, 3, 0), T=70, page_size=16),
+    Step(
+        "fp8-prefill",
+        (900, 0),
+        (200, 131),
+        T=200,
+        N=14,
+        K=1,
+        H=80,
+        page_size=48,
+        cache_dtype=FP8,
+        options=FEATURES,
+    ),
+    Step("head-512", (900, 0, 37), N=8, H=512, page_size=16, options={"batch_invariant": True}),
+    Step("head-512-chunk", (900, 0), (200, 131), T=200, H=512, Hv=320),
     Step("prefill-large-pages", (300, 0), (100, 290), T=290, H=256, page_size=256),
     Step("prefill-packed-heads", (150, 0) * 4, (300, 131) * 4, T=300, N=24, K=8, H=128, page_size=16),
 ]
@@ -72,9 +87,44 @@ def test_step_interpreted(step, backend):
 @hardware_only
 @over(ON_HARDWARE)
 def test_step_on_hardware(step, backend):
-    if step.T <= 16:
+    if step.T <= 16 and step.H <= 256:
         caches.skip_unless_preferred(backend)
     caches.check(step, backend)
+
+
+@quick("ampere")
+@kernels_only
+def test_long_fp8_chunks_are_unpacked_in_turn_if_the_workspace_is_small(backend, monkeypatch):
+    step = Step(
+        "", (40, 0), (18, 3), T=18, N=2, K=2, H=48, cache_dtype=FP8, options={"local_window_size": (9, 0)}
+    )
+    for name, value in {"_LONG_CHUNK": 18, "_MANY_ROWS": 18, "_WORKSPACE": 40_000}.items():
+        monkeypatch.setattr(passes, name, value)
+    assert "flash_unpack" in traced(step, backend)
+    caches.check(step, backend)
+
+
+@quick("hopper")
+@kernels_only
+@pytest.mark.parametrize(
+    ("changes", "kernel"),
+    [
+        ({"T": 32}, "flash_paged"),
+        ({"T": 32, "options": FUNCTIONS}, "flash_forward"),  # It alone skips the blocks of a `mask_mod`.
+        ({"T": 512, "cache_dtype": FP8}, "flash_paged"),
+        ({"T": 512, "N": 8, "cache_dtype": FP8}, "flash_unpack"),
+        ({"H": 512}, "flash_paged_wide"),
+    ],
+)
+def test_the_kernel_of_a_padded_call(changes, kernel, backend):
+    caches.skip_unless_preferred(backend)
+    assert kernel in traced(Step("", (100,), **changes), backend)
+
+
+def traced(step, backend):
+    tokens, cache, _ = step.draw()
+    options = step.options | {"implementation": backend.name}
+    return str(jax.make_jaxpr(lambda *x: cached_attention(*x, **options))(*tokens, cache))
 
 
 @portable_only

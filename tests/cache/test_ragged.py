@@ -11,7 +11,15 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_pa
 from pallas_flash import ragged_paged_attention
 from tests.cache.test_cache import FEATURES, FUNCTIONS, over
 from tests.support import caches, harness, ragged
-from tests.support.backends import Place, hardware_only, portable_only, quick, runs_on
+from tests.support.backends import (
+    Place,
+    compute_capability,
+    hardware_only,
+    kernels_only,
+    portable_only,
+    quick,
+    runs_on,
+)
 from tests.support.caches import FP8
 from tests.support.ragged import Batch
 
@@ -32,9 +40,12 @@ INTERPRETED = [
     Batch("fp8-tree-flat", (140, 3), (40, 1), K=1, cache_dtype=FP8, is_flat=True, tree=35, page_size=5),
     Batch("small-latent", (20, 70), (1, 5), K=1, H=96, Hv=64, layout="latent", appends=False),
 ]
-INTERPRETED_LATENT = [
+WIDE = [
     Batch("latent", (530, 0), (1, 3), N=24, **LATENT, options=RESIDUAL),
     Batch("latent-fp8", (70,), (2,), K=1, H=288, Hv=208, layout="latent", cache_dtype=FP8),
+    Batch("512-split", (530, 0), (1, 3), K=1, H=512, options=RESIDUAL),
+    Batch("wide-values-fp8", (70,), (2,), K=1, H=48, Hv=336, layout="pair", cache_dtype=FP8),
+    Batch("wide-keys", (40,), (18,), K=1, H=504, Hv=40, layout="pair"),
 ]
 BATCHES = [
     Batch("functions", H=192, Hv=128, layout="pair", page_size=48, dtype=jnp.float16, options=FUNCTIONS),
@@ -56,15 +67,19 @@ ON_HARDWARE = [
     Batch("trees", (2000, 250, 0), (32, 20, 40), N=8, H=128, layout="pair", tree=32),
     Batch("head-256", (1500, 0, 10), (9, 200, 1), H=256, page_size=256, cache_dtype=FP8, dtype=jnp.float16),
 ]
-LATENT_ON_HARDWARE = [
+WIDE_ON_HARDWARE = [
     Batch("latent-128-heads", (*range(0, 210, 3),), (1,) * 69 + (4,), N=128, **LATENT),
     Batch("latent-16-heads-fp8", (4000, 63, 0), (1, 4, 70), N=16, **LATENT, cache_dtype=FP8, tree=4),
+    Batch("512-features", (3000, 0, 70), (1, 90, 2), N=14, H=512, options=FEATURES),
+    Batch("512-fp8", (3000, 0, 70), (1, 90, 2), N=8, H=512, cache_dtype=FP8),
 ]
 
 
-def skip_unless_wide(backend):
-    if backend.name not in ("hopper", "xla"):
-        pytest.skip("only Hopper has a kernel for wide latent heads")
+def skip_without_room(step, backend):
+    if backend.name == "blackwell":
+        pytest.skip("it runs the Ampere kernel")
+    if backend.is_fused and step.H > 512 and compute_capability() in ("8.6", "8.9", "12.0", "12.1"):
+        pytest.skip("this card has too little shared memory")
 
 
 @quick(xla=["mixed", "split-features", "fp8-tree-flat", "small-latent", "not-causal"])
@@ -88,18 +103,18 @@ def test_batch_on_hardware(step, backend):
     ragged.check(step, backend)
 
 
-@quick(hopper=["latent-fp8"], xla=["latent-fp8"])
+@quick(hopper=["latent-fp8"], ampere=["wide-values-fp8"], xla=["latent-fp8"])
 @runs_on(*Place)
-@over(INTERPRETED_LATENT)
-def test_wide_latent_heads(step, backend):
-    skip_unless_wide(backend)
+@over(WIDE)
+def test_wide_heads(step, backend):
+    skip_without_room(step, backend)
     ragged.check(step, backend)
 
 
 @hardware_only
-@over(LATENT_ON_HARDWARE)
-def test_wide_latent_heads_on_hardware(step, backend):
-    skip_unless_wide(backend)
+@over(WIDE_ON_HARDWARE)
+def test_wide_heads_on_hardware(step, backend):
+    skip_without_room(step, backend)
     ragged.check(step, backend)
 
 
@@ -146,6 +161,17 @@ def test_a_sequence_that_lacks_a_page_gives_nan_and_writes_nothing(is_flat, back
     has_failed = np.repeat([False, True, False, True, False, True, False], [2, *batch.new, 3])
     assert all(np.isnan(np.float32(x[has_failed])).all() for x in results[:2])
     drawn.assert_right(results, rows=~has_failed)
+
+
+@quick("hopper")
+@kernels_only
+def test_queries_outside_the_range_of_float16_over_fp8(backend):
+    """Each key head has queries of another size, and a `key_scale` that makes up for it."""
+    drawn = Batch("", (40,), (9,), N=6, K=3, cache_dtype=FP8, appends=False).draw()
+    sizes, arguments = np.float32(2.0) ** np.float32([-40, 0, 40]), drawn.arguments()
+    arguments["query"] = (drawn.query * sizes.repeat(2)[:, None]).astype(jnp.bfloat16)
+    arguments["key_scale"] = arguments["key_scale"] / sizes
+    drawn.assert_right(jax.device_get(caches.jit(drawn.call(backend.name))(**arguments)))
 
 
 def random_batch(seed):
@@ -274,11 +300,8 @@ def test_bad_arguments(changes, error, message):
 @quick("ampere")
 @runs_on(Place.HARDWARE, Place.INTERPRETER)
 def test_heads_that_kernels_cannot_read_are_refused(backend):
-    wide = {"query": np.ones((5, 2, 576), jnp.bfloat16), "pages": np.ones((3, 16, 1, 576), jnp.bfloat16)}
-    value_dim = 576 if backend.name == "hopper" else 512
-    with pytest.raises(
-        ValueError, match=rf"latent heads up to 576 .* the head sizes are \(576, {value_dim}\)"
-    ):
-        jax.eval_shape(
-            lambda: ragged_paged_attention(**GOOD | wide, value_dim=value_dim, implementation=backend.name)
-        )
+    wide = {"query": np.ones((5, 2, 576), jnp.bfloat16), "pages": np.ones((3, 16, 2, 576), jnp.bfloat16)}
+    for value_dim in (None, 576):
+        call = functools.partial(ragged_paged_attention, **GOOD | wide, value_dim=value_dim)
+        with pytest.raises(ValueError, match=r"head sizes up to 512, .* the head sizes are \(576, 576\)"):
+            jax.eval_shape(functools.partial(call, implementation=backend.name))

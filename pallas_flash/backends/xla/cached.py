@@ -22,28 +22,11 @@ _PACKED_BLOCK = 256  # Queries. A sequence with fewer pays for this many.
 
 
 def attend_to_cache(problem: CachedProblem, target: Target) -> Attended:
-    pages = problem.pages
-    if pages.table is None:
-        pages = dataclasses.replace(pages, table=jnp.arange(problem.num_sequences, dtype=jnp.int32)[:, None])
-    problem = dataclasses.replace(problem, pages=pages, rules=problem.placed_rules)
+    problem = dataclasses.replace(problem, pages=problem.pages.with_table(), rules=problem.placed_rules)
     output, log_sum_exp = (_attend_padded if problem.query_starts is None else _attend_packed)(
         problem, target
     )
     return Attended(output, log_sum_exp.mT if problem.returns_residual else None)
-
-
-def _only(problem: CachedProblem, sequence: Array) -> CachedProblem:
-    """The problem of one sequence."""
-
-    def take(x: Array) -> Array:
-        return x if len(x) == 1 else lax.dynamic_slice_in_dim(x, sequence, 1)
-
-    pages = problem.pages
-    query, rules, table, starts = jax.tree.map(
-        take, (problem.query, problem.rules, pages.table, pages.table_starts)
-    )
-    pages = dataclasses.replace(pages, table=table, table_starts=starts)
-    return dataclasses.replace(problem, query=query, pages=pages, rules=rules)
 
 
 def _attend_padded(problem: CachedProblem, target: Target) -> _Rows:
@@ -51,7 +34,7 @@ def _attend_padded(problem: CachedProblem, target: Target) -> _Rows:
     if not problem.batch_invariant:
         return _attend(problem, target)
     sequences = jnp.arange(len(problem.query), dtype=jnp.int32)
-    rows = lax.map(lambda sequence: _attend(_only(problem, sequence), target), sequences)
+    rows = lax.map(lambda sequence: _attend(problem.only(sequence), target), sequences)
     return jax.tree.map(lambda x: x[:, 0], rows)
 
 
@@ -81,7 +64,7 @@ def _attend_packed(problem: CachedProblem, target: Target) -> _Rows:
         steps = first + jnp.arange(block_q, dtype=jnp.int32)
         rows, is_kept = starts[sequence] + steps, steps < counts[sequence]
         queries = query.at[:, rows].get(mode="clip")
-        block = _attend_block(_only(problem, sequence), queries, first, block_kv, target)
+        block = _attend_block(problem.only(sequence), queries, first, block_kv, target)
         return jax.tree.map(lambda whole, part: put(whole, part[0], rows, is_kept), results, block)
 
     return lax.fori_loop(jnp.int32(0), ends[-1], visit, results)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,6 +21,15 @@ class Job(NamedTuple):
     head: Array  # Counted through all sequences.
     rank: Array  # Which of the head's tiles.
     part: Index = 0  # Which part of the tile's walk.
+
+
+class Tickets(Protocol):
+    """Jobs by their numbers, which is all that blocks need to draw them from a counter."""
+
+    @property
+    def tickets(self) -> Index: ...
+
+    def job(self, number: Array, ticket: Array) -> Any: ...
 
 
 class Schedule(NamedTuple):
@@ -101,12 +110,12 @@ class Queue:
     def declare(cls, readers: int, lone_warps: int = 0) -> "Queue":
         return cls(plgpu.SMEM((2,), jnp.int32), Pipeline.declare(2, readers=readers, lone_warps=lone_warps))
 
-    def lead[T](self, schedule: Schedule, counter: Ref, work: Callable[[Job, T], T], state: T) -> T:
+    def lead[T](self, schedule: Tickets, counter: Ref, work: Callable[[Job, T], T], state: T) -> T:
         """The loader's loop over this block's jobs."""
 
         return _run(schedule, functools.partial(self._draw, counter), work, state)
 
-    def lead_together[T](self, schedule: Any, counter: Ref, work: Callable[[Any, T], T], state: T) -> T:
+    def lead_together[T](self, schedule: Tickets, counter: Ref, work: Callable[[Any, T], T], state: T) -> T:
         """The same for a whole warpgroup that loads, and that counts among the readers."""
 
         def draw(number: Array) -> Array:
@@ -118,7 +127,7 @@ class Queue:
 
         return _run(schedule, draw, work, state)
 
-    def follow[T](self, schedule: Schedule, work: Callable[[Job, T], T], state: T) -> T:
+    def follow[T](self, schedule: Tickets, work: Callable[[Job, T], T], state: T) -> T:
         """A computing warpgroup's loop over the same jobs."""
         return _run(schedule, self._receive, work, state)
 
@@ -134,13 +143,18 @@ class Queue:
         return ticket
 
 
-def _run[T](schedule: Schedule, draw: Callable[[Array], Array], work: Callable[[Job, T], T], state: T) -> T:
+def _run[T](schedule: Tickets, draw: Callable[[Array], Array], work: Callable[[Job, T], T], state: T) -> T:
+    """A `Schedule` may also go in rotation, and put several jobs on a ticket."""
+    run = schedule.run if isinstance(schedule, Schedule) else 1
+
     def ticket_for(number: Array) -> Array:
-        return draw(number) if schedule.on_demand else block_index() + number * schedule.blocks
+        if isinstance(schedule, Schedule) and not schedule.on_demand:
+            return block_index() + number * schedule.blocks
+        return draw(number)
 
     def step(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
         number, ticket, state = carry
-        if (run := schedule.run) == 1:
+        if run == 1:
             state = work(schedule.job(number, ticket), state)
         else:
             one = lambda n, state: work(schedule.job(number * run + n, ticket * run + n), state)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_flash.backends.gpu.common import inputs
-from pallas_flash.backends.gpu.common.fused import LARGEST_HEAD
 from pallas_flash.backends.gpu.common.user_functions import packed_mask
 from pallas_flash.backends.gpu.decode import configs, fp8
 from pallas_flash.backends.gpu.decode.append import Appendix
@@ -16,10 +15,10 @@ from pallas_flash.backends.gpu.decode.kernel import Call, attend_in_parts
 from pallas_flash.backends.gpu.decode.merge import declare_result, merge
 from pallas_flash.backends.gpu.decode.requests import Search
 from pallas_flash.backends.gpu.decode.warps import ROWS
-from pallas_flash.core.config import Config, Options, Target
+from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.pages import PAGE_UNIT, Attended, CachedProblem, NewTokens, Pages, Pools
-from pallas_flash.core.problem import Problem, Result, without_padding
+from pallas_flash.core.problem import Kind, Problem, Result, without_padding
 
 # The kernel reads the keys once for each tile of packed rows. Past these, a forward kernel is better.
 MOST_QUERIES, MOST_ROWS = 16, 4 * ROWS
@@ -35,7 +34,13 @@ def suits(problem: Problem, config: Config) -> bool:
     """Whether a call's forward pass should run here. Tile sizes that a user sets are the forward kernel's."""
     is_tuned = any(size is not None for size in (config.block_q, config.block_kv, config.num_stages))
     is_decoding = has_few_queries(problem.num_queries, problem.group_size) and problem.num_keys >= FEWEST_KEYS
-    return is_decoding and not is_tuned and not config.software_exp2 and problem.rules.quantization is None
+    is_usual = not is_tuned and not config.software_exp2 and problem.rules.quantization is None
+    return is_decoding and is_usual and (max(problem.head_sizes) <= LARGEST_HEAD or is_plain(problem))
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether the paged kernels can take a call in this one's place."""
+    return problem.query.dtype.itemsize == 2 and problem.rules.kind is not Kind.READING
 
 
 def forward(problem: Problem, options: Options) -> Result:

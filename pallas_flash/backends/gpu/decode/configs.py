@@ -19,6 +19,7 @@ FIXED_PART = 1024  # Keys in a part of a batch-invariant call, for each tile of 
 _LONG = 2048  # Keys, beside which starting and finishing a sequence take little time.
 _FEW_PARTS = 4  # For one block. Its copies pause between them.
 _FEW_STEPS = 16  # For one block.
+_SPARE_WORKERS = 16  # One in so many. The others still keep the memory busy.
 _RESERVED = 1024  # By CUDA, for each block.
 _PER_MULTIPROCESSOR = {(8, 0): 164 * 1024, (9, 0): 228 * 1024, (10, 0): 228 * 1024, (10, 3): 228 * 1024}
 
@@ -53,7 +54,14 @@ def choose_split(call: Call, packing: Packing, tiles: Tiles, target: Target, bat
     needs_one = _only_streams(call, packing, tiles) and (pages.table is None or is_brief)
     wanted = 1 if fills_gpu and has_few_parts and needs_one else BLOCKS_PER_MULTIPROCESSOR
     resident = min(_available(target) // (shared_bytes(scratch(tiles, pages)) + _RESERVED), wanted)
-    return EvenSplit(sequences, min(max(resident * target.multiprocessors // blocks, 1), sequences * steps))
+    workers = min(max(resident * target.multiprocessors // blocks, 1), sequences * steps)
+    return EvenSplit(sequences, _aligned(workers, sequences))
+
+
+def _aligned(workers: int, sequences: int) -> int:
+    """A few workers fewer, if then no share of equally long sequences straddles two of them."""
+    fewer = range(workers, workers - workers // _SPARE_WORKERS - 1, -1)
+    return next((n for n in fewer if n % sequences == 0 or sequences % n == 0), workers)
 
 
 def _only_streams(call: Call, packing: Packing, tiles: Tiles) -> bool:

@@ -1,4 +1,4 @@
-"""The kernel that joins each row's parts by their log-sum-exp. A block has a row, a thread a channel."""
+"""The kernel that joins each row's parts by their log-sum-exp. A block or a warp has a row."""
 
 import functools
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.common.operands import Plane
-from pallas_flash.backends.gpu.decode.warps import ROWS, THREADS, Packing, own_thread, store_channels
-from pallas_flash.backends.gpu.ptx.assembly import Ref
-from pallas_flash.backends.gpu.ptx.barriers import divide
+from pallas_flash.backends.gpu.decode.warps import ROWS, THREADS, Packing, own_place, store_channels
+from pallas_flash.backends.gpu.ptx import private
+from pallas_flash.backends.gpu.ptx.assembly import Ref, warp_index
+from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.launch import block_index, launch
 from pallas_flash.core.numerics import softmax
 from pallas_flash.core.numerics.softmax import OnlineSoftmax, Running, SummedRows
@@ -22,7 +23,8 @@ from pallas_flash.core.problem import Result, Rules, Statistics
 from pallas_flash.core.tile import Index
 
 # Parts whose loads are in flight together. With few, a block needs few registers, and many run side by side.
-_FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 36
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 2, 36
+_MANY_ROWS = 512
 
 
 class Partials(NamedTuple):
@@ -41,6 +43,23 @@ class Parts(NamedTuple):
     num_parts: Index
     block: Array
     row: Array
+
+
+class Mergers(NamedTuple):
+    """Who merges a row. All its threads work out the same weights, so of many rows each gets only a warp."""
+
+    threads: int
+
+    @classmethod
+    def of(cls, num_rows: int) -> "Mergers":
+        return cls(THREADS if num_rows < _MANY_ROWS or private.is_interpreting() else THREADS // WARPS)
+
+    @property
+    def per_block(self) -> int:
+        return THREADS // self.threads
+
+    def own(self) -> Array:
+        return block_index() if self.per_block == 1 else block_index() * WARPS + warp_index()
 
 
 def rebase(maximum: Array, joint_maximum: Array, rules: Rules) -> Array:
@@ -76,9 +95,11 @@ def merge(
     """Of packed queries it writes only some rows. `column_of` finds a channel in the partial outputs."""
     sequences, num_queries, num_heads = len(partials.parts), packing.num_queries, into.output.shape[2]
     group_size, at_once = packing.group_size, len(partials.maxima) // sequences
+    mergers = Mergers.of(num_rows := sequences * num_queries * num_heads)
 
     def kernel(inputs: tuple[Partials, Rules, Ref | None], result: Result, scratch: Any) -> None:
-        (partials, rules, query_starts), (rest, head) = inputs, divide(block_index(), num_heads)
+        partials, rules, query_starts = inputs
+        rest, head = divide(jnp.minimum(mergers.own(), num_rows - 1), num_heads)
         sequence, token = divide(rest, num_queries)
         key_head, member = divide(head, group_size)
         tile, row = divide(token * group_size + member, ROWS)
@@ -89,9 +110,9 @@ def merge(
             block = tile * (num_heads // group_size) + key_head
             parts = Parts(partials.parts[sequence, block, 0], partials.parts[sequence, block, 1], block, row)
             place = *place_of(query_starts, sequence, token), head
-            merge_row(partials, parts, at_once, rules, result, place, column_of)
+            merge_row(partials, parts, at_once, mergers, rules, result, place, column_of)
 
-    grid = {"blocks": sequences * num_queries * num_heads, "warpgroups": 1}
+    grid = {"blocks": pl.cdiv(num_rows, mergers.per_block), "warpgroups": 1}
     return launch(kernel, (partials, rules, query_starts), into, (), name="flash_decode_merge", **grid)
 
 
@@ -99,21 +120,22 @@ def merge_row(
     partials: Partials,
     parts: Parts,
     usual_count: int,
+    mergers: Mergers,
     rules: Rules,
     result: Result,
     place: tuple[Index, Index, Index],
     column_of: Callable[[Array], Array] = lambda channel: channel,
 ) -> None:
-    """Writes the row of a (sequence, token, head), from a whole block."""
-    (sequence, token, head), size = place, result.output.shape[-1]
-    channels = [first + own_thread() for first in range(0, size, THREADS)]
+    """Writes the row of a (sequence, token, head)."""
+    (sequence, token, head), size, threads = place, result.output.shape[-1], mergers.threads
+    channels = [first + own_place(threads) for first in range(0, size, threads)]
     columns = [column_of(jnp.minimum(channel, size - 1)) for channel in channels]
-    at_once = min(max(usual_count, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    at_once = max(min(usual_count, _MOST_AT_ONCE // len(columns)), _FEWEST_AT_ONCE)
     running, outputs = _join(partials, parts, at_once, columns, rules)
     online = OnlineSoftmax(SummedRows(), rules.unbounded)  # type: ignore[arg-type]
     normaliser, statistics = online.finish(running, rules)
-    for first, output in zip(range(0, size, THREADS), outputs, strict=True):
-        store_channels(output * normaliser, result.output.at[place], first)
+    for first, output in zip(range(0, size, threads), outputs, strict=True):
+        store_channels(output * normaliser, result.output.at[place], first, threads=threads)
     for ref, value in zip(*map(jax.tree.leaves, (result.statistics, statistics)), strict=False):
         ref[sequence, head, token] = value
 

@@ -44,7 +44,7 @@ def declare(stages: int, keys_per_warp: int, size: int, dtype: Any) -> Any:
 def wait(later: int) -> None:
     """Waits for this warp's copies, except the `later` ones that it started last."""
     cp_async.wait(later)
-    ptx("bar.warp.sync 0xffffffff;")
+    assembly.sync_warp()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Stream:
     @with_twin(_load_twin)
     def load(self, slot: Index, runs: Sequence[Run], count: Array) -> None:
         """Starts to fill a slot. Tokens whose place is not in `[0, count)` are not read, and become zeros."""
-        ptx("bar.warp.sync 0xffffffff;")  # All lanes have read what the slot held.
+        assembly.sync_warp()  # All lanes have read what the slot held.
         row, piece = lane_index() >> 3, lane_index() & 7
         for number, run in enumerate(runs):
             ptx(

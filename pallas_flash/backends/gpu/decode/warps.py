@@ -34,14 +34,21 @@ def own_thread() -> Array:
     return 32 * warp_index() + lane_index()
 
 
-def _store_channels_twin(values: Array, target: Ref, first: int, is_shared: bool = False) -> None:
+def own_place(threads: int) -> Array:
+    """Of the calling thread, in a block or in its warp."""
+    return own_thread() if threads == THREADS else lane_index()
+
+
+def _store_channels_twin(values: Array, target: Ref, first: int, **_: Any) -> None:
     count, largest = min(THREADS, target.shape[0] - first), float(jnp.finfo(target.dtype).max)
     values = jnp.clip(values, -largest, largest) if target.dtype == jnp.float8_e4m3fn else values
     target[pl.ds(first, count)] = values[:count].astype(target.dtype)
 
 
 @with_twin(_store_channels_twin)
-def store_channels(values: Array, target: Ref, first: int, is_shared: bool = False) -> None:
+def store_channels(
+    values: Array, target: Ref, first: int, *, is_shared: bool = False, threads: int = THREADS
+) -> None:
     """Writes thread n's float32 to place `first + n` of a vector, if it has that. FP8 saturates."""
     size, name = target.dtype.itemsize, jnp.dtype(target.dtype).name
     conversion = {
@@ -54,7 +61,7 @@ def store_channels(values: Array, target: Ref, first: int, is_shared: bool = Fal
     text = f""".reg .pred inside; .reg .b{bits} at; .reg .b16 narrow; {conversion}
         setp.lt.s32 inside, $place, {target.shape[0]}; mad.{multiply}.s32 at, $place, {size}, $target;
         @inside st.{space}.b{8 * size} [at], {"narrow" if conversion else "$value"};"""
-    ptx(text, value=values, target=target, place=first + own_thread())
+    ptx(text, value=values, target=target, place=first + own_place(threads))
 
 
 def coordinates(num_columns: int) -> tuple[Array, Array]:

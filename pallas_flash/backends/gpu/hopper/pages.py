@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.backends.gpu.ptx import copies
-from pallas_flash.backends.gpu.ptx.assembly import INT, Ref, lane_index, ptx, with_twin
+from pallas_flash.backends.gpu.ptx.assembly import INT, Ref, lane_index, opaque, ptx, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import Barriers, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.shared import Matrix
@@ -56,8 +56,8 @@ def load(source: PagedTokens, target: Matrix, done: Barriers, event: Index) -> N
     pages, barrier = source.pages, copies.expect(target, done, event)
     run = math.gcd(pages.page_size, target.num_rows)
 
-    # Unrolled, this loop would not fit the loader's few registers. The empty instruction hides its length.
-    @pl.loop(0, ptx("", jnp.int32(target.num_rows // run)))
+    # Unrolled, this loop would not fit the loader's few registers. So its length is hidden.
+    @pl.loop(0, opaque(jnp.int32(target.num_rows // run)))
     def _(number: Array) -> None:
         text = '.pragma "nounroll"; shfl.sync.idx.b32 $out, $entries, $lane, 31, 0xffffffff;'
         token = source.start + run * number

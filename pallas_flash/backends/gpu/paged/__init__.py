@@ -11,31 +11,31 @@ import jax
 import jax.numpy as jnp
 
 from pallas_flash.backends.gpu import decode
-from pallas_flash.backends.gpu.common.fused import LARGEST_HEAD
 from pallas_flash.backends.gpu.common.passes.forward_pass import Inputs
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.decode.configs import converts_fp8
 from pallas_flash.backends.gpu.decode.kernel import Call
 from pallas_flash.backends.gpu.decode.merge import Partials, declare_result
 from pallas_flash.backends.gpu.decode.warps import ROWS, keep_heads
-from pallas_flash.backends.gpu.paged import configs, latent, plan
+from pallas_flash.backends.gpu.paged import configs, plan
 from pallas_flash.backends.gpu.paged.append import write
 from pallas_flash.backends.gpu.paged.kernel import Layout, Outputs
 from pallas_flash.backends.gpu.paged.merge import merge
 from pallas_flash.backends.gpu.paged.plan import Division
+from pallas_flash.backends.gpu.paged.unpack import unpack
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import launch
-from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
-from pallas_flash.core.config import Options, Target
+from pallas_flash.backends.gpu.ptx.shared import round_up
+from pallas_flash.core.config import LARGEST_HEAD, Options, Target
 from pallas_flash.core.operands import Shape
-from pallas_flash.core.pages import Attended, CachedProblem, Pages
-from pallas_flash.core.problem import Kind, Problem, Result
+from pallas_flash.core.pages import Attended, CachedProblem
+from pallas_flash.core.problem import Problem, Result
 
-__all__ = ["attend_to_cache", "forward", "refusal", "suits", "write"]
+__all__ = ["attend_to_cache", "forward", "refusal", "suits", "unpack", "write"]
 
 
-def refusal(problem: CachedProblem, backend: str) -> str | None:
+def refusal(problem: CachedProblem, backend: str, target: Target) -> str | None:
     """Why kernels cannot read this cache where it lies. Converting or padding would copy it every step."""
     pages, dtype = problem.pages, problem.query.dtype
     stored, sizes = pages.keys.dtype, pages.head_sizes
@@ -47,31 +47,30 @@ def refusal(problem: CachedProblem, backend: str) -> str | None:
         return f"it reads a {stored} cache whose head sizes are multiples of {multiple}, not {sizes}"
     if isinstance(num_rows := math.prod(pages.keys.shape[:-1]), int) and num_rows >= 2**31:
         return f"it counts a cache's tokens times its heads in 31 bits, and those are {num_rows}"
-    if max(sizes) > LARGEST_HEAD and not (backend == "hopper" and _is_wide_latent(pages)):
+    widest = configs.WIDEST_HEAD if pages.latent_size is None else configs.WIDEST_LATENT
+    if sizes[0] > widest or sizes[1] > configs.WIDEST_HEAD:
         return (
-            f"it takes head sizes up to {LARGEST_HEAD} or, on hopper, latent heads up to "
-            f"{latent.LARGEST_HEAD} with {PANEL + 8} to {latent.LARGEST_VALUES} values, "
-            f"and the head sizes are {sizes}"
+            f"it takes head sizes up to {configs.WIDEST_HEAD}, or latent heads up to {configs.WIDEST_LATENT} "
+            f"with up to {configs.WIDEST_HEAD} values, and the head sizes are {sizes}"
         )
+    if backend != "hopper" and configs.wide_ampere_tiles(pages, target) is None:
+        return f"{target.name} has too little shared memory for the head sizes {sizes}"
     return None
 
 
-def _is_wide_latent(pages: Pages) -> bool:
-    has_two_halves = PANEL < (pages.latent_size or 0) <= latent.LARGEST_VALUES
-    return has_two_halves and pages.head_sizes[0] <= latent.LARGEST_HEAD
-
-
 def suits(problem: Problem, backend: str) -> bool:
-    """Of the calls with few queries and no cache, those whose keys the decode kernel would read again."""
-    is_plain = problem.query.dtype.itemsize == 2 and problem.rules.kind is not Kind.READING
-    return backend == "hopper" and is_plain and problem.num_queries * problem.group_size > ROWS
+    """Of the calls with few queries and no cache, those that the decode kernel cannot take in one read."""
+    has_many_rows = backend == "hopper" and problem.num_queries * problem.group_size > ROWS
+    return decode.is_plain(problem) and (has_many_rows or max(problem.head_sizes) > LARGEST_HEAD)
 
 
 def forward(problem: Problem, options: Options) -> Result:
-    """On Hopper, with each sequence's keys as one page."""
+    """With each sequence's keys as one page."""
+    has_wgmma = options.target.compute_capability in ((9, 0), None)
+    backend = "hopper" if has_wgmma and options.implementation not in ("ampere", "blackwell") else "ampere"
 
     def run(call: Call) -> Result:
-        choice = configs.choose(call, "hopper", options.target)
+        choice = configs.choose(call, backend, options.target)
         division = Division.of(
             call, choice.tiles.block_q, choice.at_once, may_split=True, leaves_singles=False
         )

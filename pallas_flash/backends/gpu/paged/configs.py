@@ -1,25 +1,31 @@
 """Which paged kernel runs a call, and with which tiles."""
 
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 
 from pallas_flash.backends.gpu.ampere import tiles as ampere_tiles
 from pallas_flash.backends.gpu.ampere.configs import table_for
-from pallas_flash.backends.gpu.common.fused import LARGEST_HEAD
 from pallas_flash.backends.gpu.decode.kernel import Call
 from pallas_flash.backends.gpu.hopper.configs import SHARED_MEMORY
 from pallas_flash.backends.gpu.hopper.tiles import ForwardTiles
-from pallas_flash.backends.gpu.paged import ampere, hopper, latent
+from pallas_flash.backends.gpu.paged import ampere, hopper, wide
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import shared_bytes
 from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
-from pallas_flash.core.config import Target
+from pallas_flash.core.config import LARGEST_HEAD, Target
+from pallas_flash.core.pages import Pages
 from pallas_flash.core.problem import Kind
 
+WIDEST_HEAD, WIDEST_LATENT = 512, 576
+
 _INTERPRETED_MULTIPROCESSORS = 8  # Few, so that a small call has both whole and split tiles.
-_HOPPER_BLOCK_KV = {64: 128, 128: 128, 192: 64, 256: 64}  # By head size.
+_WIDE_BLOCKS = (64, 32, 16)  # Of keys, at head sizes above 128. The largest that fits is taken.
 # Widening a block of FP8 takes the same time however many rows then use it.
 _TALL = ForwardTiles(192, 96, overlap=False)
+_READING = ForwardTiles(128, 96)  # Leaves registers for masks and user functions.
 
 
 class Choice(NamedTuple):
@@ -33,23 +39,53 @@ class Choice(NamedTuple):
 
 
 def choose(call: Call, backend: str, target: Target, batch_invariant: bool = False) -> Choice:
-    pages, dtype = call.pages, call.query.dtype
     count = _INTERPRETED_MULTIPROCESSORS if target.compute_capability is None else target.multiprocessors
-    if max(pages.head_sizes) > LARGEST_HEAD:
-        tiles: Any = latent.Tiles()
-        scratch: Any = latent.scratch(tiles, pages, dtype)
-        return Choice("flash_latent", latent.Kernel, tiles, scratch, tiles.warpgroups + 1, count, True)
     # The most that a sequence can have. With packed queries, that says something of the batch.
     num_rows = call.query.shape[1] * call.packing.group_size
     if batch_invariant and call.query_starts is not None:
         num_rows = sys.maxsize
-    if backend == "hopper":
-        tiles = _hopper_tiles(call, num_rows)
-        scratch = hopper.scratch(tiles, pages, dtype)
-        return Choice("flash_paged", hopper.Kernel, tiles, scratch, tiles.warpgroups + 1, count, True)
-    tiles = _ampere_tiles(call, num_rows, target)
-    scratch, at_once = ampere.scratch(tiles, pages, dtype), 2 // tiles.warpgroups * count
+    return (
+        _for_hopper(call, num_rows, count)
+        if backend == "hopper"
+        else _for_ampere(call, num_rows, count, target)
+    )
+
+
+def _for_hopper(call: Call, num_rows: int, multiprocessors: int) -> Choice:
+    if _suits_wide_kernel(call.pages):
+        name, family = "flash_paged_wide", wide
+        tiles = _first_to_fit(map(wide.Tiles, _WIDE_BLOCKS), wide.scratch, call.pages, SHARED_MEMORY)
+    else:
+        name, family, tiles = "flash_paged", hopper, _hopper_tiles(call, num_rows)  # type: ignore[misc]
+    scratch = family.scratch(tiles, call.pages, call.query.dtype)
+    return Choice(name, family.Kernel, tiles, scratch, tiles.warpgroups + 1, multiprocessors, True)
+
+
+def _for_ampere(call: Call, num_rows: int, multiprocessors: int, target: Target) -> Choice:
+    pages, dtype, is_wide = call.pages, call.query.dtype, _head_size(call) > LARGEST_HEAD
+    tiles: Any = wide_ampere_tiles(pages, target) if is_wide else _ampere_tiles(call, num_rows, target)
+    at_once = multiprocessors * (1 if is_wide else 2 // tiles.warpgroups)
+    if pages.head_sizes[1] > LARGEST_HEAD:
+        scratch = ampere.wide_scratch(tiles, pages, dtype)
+        return Choice("flash_paged_wide_mma", ampere.WideKernel, tiles, scratch, 2, at_once, False)
+    scratch = ampere.scratch(tiles, pages, dtype)
     return Choice("flash_paged_mma", ampere.Kernel, tiles, scratch, tiles.warpgroups, at_once, False)
+
+
+def _suits_wide_kernel(pages: Pages) -> bool:
+    """It divides the values between two warpgroups, and keeps a latent cache's only once."""
+    (head_size, value_size), is_latent = pages.head_sizes, pages.latent_size is not None
+    return value_size > (PANEL if is_latent and head_size > LARGEST_HEAD else LARGEST_HEAD)
+
+
+def wide_ampere_tiles(pages: Pages, target: Target) -> ampere_tiles.ForwardTiles | None:
+    """None if the GPU has too little shared memory."""
+    options = (ampere_tiles.ForwardTiles(TILE_ROWS, size, 1) for size in _WIDE_BLOCKS)
+    return _first_to_fit(options, ampere.scratch, pages, table_for(target).shared_memory)
+
+
+def _first_to_fit(options: Iterable[Any], scratch: Callable[..., Any], pages: Pages, limit: int) -> Any:
+    return next((x for x in options if shared_bytes(scratch(x, pages, jnp.bfloat16)) <= limit), None)
 
 
 def _head_size(call: Call) -> int:
@@ -59,13 +95,19 @@ def _head_size(call: Call) -> int:
 def _hopper_tiles(call: Call, num_rows: int) -> ForwardTiles:
     """A third stage keeps enough narrow keys in flight, and gives FP8 a step in which to be widened."""
     size, is_fp8 = _head_size(call), call.pages.keys.dtype.itemsize == 1
-    tiles = ForwardTiles(TILE_ROWS if num_rows <= TILE_ROWS else 2 * TILE_ROWS, _HOPPER_BLOCK_KV[size])
+    heights = [TILE_ROWS] if num_rows <= TILE_ROWS else [2 * TILE_ROWS, TILE_ROWS]
+    shapes = [ForwardTiles(q, kv) for q in heights for kv in ([128] if size <= 128 else _WIDE_BLOCKS[:2])]
+    if size == 128 and num_rows > TILE_ROWS and call.rules.kind is Kind.READING:
+        shapes = [_READING]
     if is_fp8 and size <= 128 and num_rows > 2 * _TALL.block_q and call.rules.kind is Kind.PLAIN:
-        tiles = _TALL
-    depths = [(3, 2), (3, 1), (2, 2), (2, 1)] if is_fp8 or size == PANEL else [(2, 2), (2, 1)]
-    options = (tiles._replace(stages=stages, query_stages=queries) for stages, queries in depths)
-    fits = lambda tiles: shared_bytes(hopper.scratch(tiles, call.pages, call.query.dtype)) <= SHARED_MEMORY
-    return next(filter(fits, options))
+        shapes = [_TALL]
+    depths = (
+        [(3, 2), (3, 1), (2, 2), (2, 1)]
+        if is_fp8 or size == PANEL or _READING in shapes
+        else [(2, 2), (2, 1)]
+    )
+    options = (x._replace(stages=stages, query_stages=queries) for x in shapes for stages, queries in depths)
+    return _first_to_fit(options, hopper.scratch, call.pages, SHARED_MEMORY)
 
 
 def _ampere_tiles(call: Call, num_rows: int, target: Target) -> ampere_tiles.ForwardTiles:

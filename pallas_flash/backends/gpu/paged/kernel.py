@@ -18,7 +18,7 @@ from pallas_flash.backends.gpu.decode.warps import PackedTile, Packing
 from pallas_flash.backends.gpu.paged import rows
 from pallas_flash.backends.gpu.paged.plan import Division, Job, Jobs, divide_by
 from pallas_flash.backends.gpu.paged.rows import Rows
-from pallas_flash.backends.gpu.ptx import direct, mma
+from pallas_flash.backends.gpu.ptx import direct
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, warp_index
 from pallas_flash.backends.gpu.ptx.barriers import divide
 from pallas_flash.backends.gpu.ptx.shared import Matrix, round_up
@@ -45,7 +45,7 @@ class Outputs(NamedTuple):
     counter: Ref | None
 
 
-def value_dtype(pages: Pages, query_dtype: Any) -> Any:
+def widened_dtype(pages: Pages, query_dtype: Any) -> Any:
     """In shared memory. FP8 widens to float16 in a quarter of the instructions, and weights fit that too."""
     return jnp.float16 if pages.keys.dtype.itemsize == 1 else query_dtype
 
@@ -157,8 +157,8 @@ class PagedKernel(ForwardKernel[Any, Any]):
         return jnp.where(token < work.rules.band.key_limit, place_in_pool(self.pages, work.batch, token), -1)
 
     def key_rows(self, side: Side, work: Any, tokens: Array) -> Rows:
-        """Of the keys or the values, for the places that `look_up` gave. A negative one stays negative."""
-        return Rows(side.pool, tokens * side.pool.shape[2] + side.head(work.job.key_head), side.size)
+        """Of the keys or the values, for the places that `look_up` gave."""
+        return Rows.of(side, tokens, work.job.key_head)
 
     def widen(self, block: Matrix, side: Side) -> None:
         rows.widen(block, side.size, self.inputs.own.converts_fp8)
@@ -175,7 +175,7 @@ class PagedKernel(ForwardKernel[Any, Any]):
         return normaliser, Finished(statistics, Running(running.maximum, softmax.rows.sum(running.total)))
 
     def write(self, tile: Array, target: Matrix) -> None:
-        mma.write(tile, target)
+        target.write(tile)
 
     def store_output(self, work: Any, part: Index, output: Array, through: Matrix) -> None:
         """`through` is free shared memory, whose columns are the channels that `output` has."""

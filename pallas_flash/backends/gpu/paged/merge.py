@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common import operands
-from pallas_flash.backends.gpu.decode.merge import Partials, Parts, merge_row
+from pallas_flash.backends.gpu.decode.merge import Mergers, Partials, Parts, merge_row
 from pallas_flash.backends.gpu.decode.warps import THREADS, own_thread
 from pallas_flash.backends.gpu.paged.plan import SPLIT_TOKENS, Division, Jobs
 from pallas_flash.backends.gpu.ptx import private
@@ -17,7 +18,7 @@ from pallas_flash.core.operands import Shape
 from pallas_flash.core.problem import Result, Rules
 
 _BLOCKS_AT_ONCE = 8  # For each job that runs at once.
-_USUAL_PARTS = 16  # Of a row of up to 128 channels.
+_USUAL_PARTS = 16  # Of a row that has a thread for each channel.
 
 
 def merge(
@@ -33,10 +34,9 @@ def merge(
         return result
     sequences, num_queries, num_heads, size = result.output.shape
     most = 1 if private.is_interpreting() else _BLOCKS_AT_ONCE * division.at_once
-    blocks = min(sequences * num_queries * num_heads, most)
-
-    def for_own(count: Array, work: Any) -> None:
-        lax.while_loop(lambda n: n < count, lambda n: (work(n), n + blocks)[1], block_index())
+    mergers = Mergers.of(num_rows := sequences * num_queries * num_heads)
+    blocks = min(pl.cdiv(num_rows, mergers.per_block), most)
+    usual_parts = _USUAL_PARTS // pl.cdiv(size, mergers.threads)
 
     def kernel(inputs: Any, result: Result, _: Any) -> None:
         partials, plan, query_starts, rules = inputs
@@ -51,14 +51,16 @@ def merge(
             parts = Parts(first_slot, share.parts, *divide(row, TILE_ROWS))
             own = operands.select(rules, batch_shape, share.sequence, head)
             place = *divide(share.first_token + token, num_queries), head
-            merge_row(partials, parts, _USUAL_PARTS * THREADS // max(size, THREADS), own, result, place)
+            merge_row(partials, parts, usual_parts, mergers, own, result, place)
 
         if partials is not None:
-            for_own(jobs.total(SPLIT_TOKENS) * num_heads, merge_one)
+            pl.loop(mergers.own(), jobs.total(SPLIT_TOKENS) * num_heads, step=blocks * mergers.per_block)(
+                merge_one
+            )
         if query_starts is not None:
             first, stop = query_starts[0], query_starts[division.num_sequences]
             clear = lambda n: _clear(result.output, jnp.where(n < first, n, n - first + stop))
-            for_own(first + num_queries - stop, clear)
+            pl.loop(block_index(), first + num_queries - stop, step=blocks)(clear)
 
     inputs = partials, plan, query_starts, rules
     return launch(kernel, inputs, result, (), name="flash_paged_merge", blocks=blocks, warpgroups=1)

@@ -206,19 +206,11 @@ class Job(NamedTuple):
 
 
 class Jobs(NamedTuple):
-    """The plan inside a kernel. It stands in for a `Schedule`."""
+    """The plan inside a kernel, as the `Tickets` of a queue."""
 
     plan: Ref
     query_starts: Ref | None
     division: Division
-
-    @property
-    def on_demand(self) -> bool:
-        return True
-
-    @property
-    def run(self) -> int:
-        return 1
 
     @property
     def tickets(self) -> Array:

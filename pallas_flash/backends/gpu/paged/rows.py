@@ -19,12 +19,15 @@ from pallas_flash.backends.gpu.ptx.assembly import (
     Ref,
     lane_index,
     nothing,
+    opaque,
     ptx,
+    sync_warp,
     warp_index,
     with_twin,
 )
 from pallas_flash.backends.gpu.ptx.barriers import WARPS, Barriers, unravel
 from pallas_flash.backends.gpu.ptx.shared import ROW_BYTES, Matrix
+from pallas_flash.core.pages import Side
 from pallas_flash.core.tile import Index
 
 MOST_ROWS = 32 * WARPS
@@ -36,6 +39,11 @@ class Rows(NamedTuple):
     ref: Ref
     places: Array
     size: int  # The leading channels that are moved.
+
+    @classmethod
+    def of(cls, side: Side, tokens: Array, head: Index) -> "Rows":
+        """One head of the tokens at these places in a pool. A negative place stays negative."""
+        return cls(side.pool, tokens * side.pool.shape[2] + side.head(head), side.size)
 
     @property
     def stride(self) -> int:
@@ -75,6 +83,15 @@ def gather(source: Rows, target: Matrix) -> None:
         return f"not.pred idle, exists; or.pred idle, idle, absent; {instruction}, idle;"
 
     _for_each_piece(copy, source, target)
+
+
+@with_twin(nothing)
+def prefetch(source: Rows) -> None:
+    """Brings the rows that have a place into the L2 cache."""
+    lines = [f"@exists prefetch.global.L2 [at + {byte}];" for byte in range(0, source.num_bytes, ROW_BYTES)]
+    text = f""".reg .pred exists; .reg .b64 at; setp.ge.s32 exists, $place, 0;
+        mad.wide.s32 at, $place, {source.stride}, $array; {" ".join(lines)}"""
+    ptx(text, array=source.ref, place=source.places)
 
 
 @with_twin(nothing)
@@ -118,8 +135,8 @@ def widen(matrix: Matrix, size: int, by_instruction: bool) -> None:
 @with_twin(Barriers.arrive)
 def arrive_on_landing(barriers: Barriers, event: Index) -> None:
     """A warpgroup's arrival, which counts only once all the copies that it has started have landed."""
-    text = "cp.async.mbarrier.arrive.shared::cta.b64 [$barrier]; bar.warp.sync 0xffffffff;"
-    ptx(text, barrier=barriers.address(event))
+    ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$barrier];", barrier=barriers.address(event))
+    sync_warp()
     barriers.arrive(event)
 
 
@@ -145,9 +162,9 @@ def scatter(source: Matrix, target: Rows, column: int = 0) -> None:
             not.pred idle, exists; or.pred idle, idle, absent;
             @!idle st.global.v4.b32 [at + {2 * column + byte}], {{x0, x1, x2, x3}};"""
 
-    ptx("bar.warp.sync 0xffffffff;")
+    sync_warp()
     _for_each_piece(copy, target, source)
-    ptx("bar.warp.sync 0xffffffff;")  # All lanes have read the matrix.
+    sync_warp()  # All lanes have read the matrix.
 
 
 @with_twin(_write_each)
@@ -181,8 +198,7 @@ def _for_each_piece(instruction: Any, rows: Rows, matrix: Matrix) -> None:
         for offset, byte, pieces in _across(matrix, rows.num_bytes, down, is_fp8):
             lines.append(f"setp.lt.s32 exists, $piece, {pieces};")
             lines.append(instruction(f"to + {offset}", byte, pieces == 8))
-    # The empty instruction keeps the compiler from holding on to these numbers through a whole kernel.
-    lane = ptx("", lane_index())
+    lane = opaque(lane_index())  # Or the compiler would hold on to these numbers through a whole kernel.
     shared = _first_piece(matrix, is_fp8, lane)
     ptx("\n".join(lines), array=rows.ref, places=rows.places, shared=shared, row=lane >> 3, piece=lane & 7)
 

@@ -13,7 +13,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.gpu.ptx import mma, private
-from pallas_flash.backends.gpu.ptx.assembly import Ref, nothing, ptx, sync_warp, thread_index, with_twin
+from pallas_flash.backends.gpu.ptx.assembly import (
+    Ref,
+    nothing,
+    opaque,
+    ptx,
+    sync_warp,
+    thread_index,
+    with_twin,
+)
 from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import warpgroup_index
@@ -117,8 +125,8 @@ def store(source: Matrix, target: Tokens, warps: int = WARPS) -> None:
     instruction = """@exists ld.shared.v4.b32 {{x0, x1, x2, x3}}, {shared};
         not.pred inside, outside; and.pred inside, inside, exists;
         @inside st.global.v4.b32 [at], {{x0, x1, x2, x3}};"""
-    # The empty instruction keeps the compiler from holding on to a load's addresses through a whole kernel.
-    _for_each_piece(instruction, target, target.ref.shape[1], source, ptx("", _thread_among(warps)), warps)
+    thread = opaque(_thread_among(warps))  # Or the compiler would keep a load's addresses for this.
+    _for_each_piece(instruction, target, target.ref.shape[1], source, thread, warps)
 
 
 def _store_tile_twin(tile: Array, through: Matrix, target: Tokens) -> None:

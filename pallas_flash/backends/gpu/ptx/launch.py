@@ -18,12 +18,13 @@ from pallas_flash.backends.gpu.ptx.barriers import initialize_barriers
 from pallas_flash.backends.gpu.ptx.shared import round_up
 
 CLUSTER = "cluster"  # The axis of the blocks that are launched together.
+LOADER_REGISTERS = 56  # The most that a loader has use for.
 
 _ALIGNMENT = 1024  # Of every allocation in shared memory.
 _GLOBAL_ALIGNMENT, _LARGE_VIEW = 256, 4 << 20  # In bytes.
 _WORD_ALIGNMENT = 4  # Of the vectors that share one allocation: 16 bytes, as copies need.
 _REGISTER_FILE = 512  # Registers for one thread of each warpgroup, together.
-_LONE_REGISTERS = 56  # The most that a loader has use for.
+_FEWEST_REGISTERS = 24
 
 _PARAMETERS = plgpu.CompilerParams(
     approx_math=True,
@@ -120,11 +121,15 @@ def warpgroup_index() -> Array:
     return lax.axis_index("warpgroup")
 
 
-def register_budget(warpgroups: int) -> tuple[int, int]:
+def register_budget(warpgroups: int, for_loader: int = _FEWEST_REGISTERS) -> tuple[int, int]:
     """The registers of a thread in each of `warpgroups` that compute, and in the one that loads."""
-    at_launch = _registers_at_launch(warpgroups) * (warpgroups + 1)
-    compute = min((at_launch - 24) // warpgroups // 8 * 8, 248)
-    return compute, min(at_launch - warpgroups * compute, _LONE_REGISTERS)
+    compute = min(shared_registers(warpgroups, for_loader) // warpgroups // 8 * 8, 248)
+    return compute, min(shared_registers(warpgroups, 0) - warpgroups * compute, LOADER_REGISTERS)
+
+
+def shared_registers(warpgroups: int, for_loader: int = _FEWEST_REGISTERS) -> int:
+    """What the `warpgroups` that compute can divide: the registers of one thread of each, together."""
+    return _registers_at_launch(warpgroups) * (warpgroups + 1) - for_loader
 
 
 def _registers_at_launch(warpgroups: int) -> int:
@@ -142,12 +147,17 @@ def specialize(warpgroups: int, compute: Callable[[], None], *lone_warps: Callab
 
 
 def specialize_unevenly(
-    roles: Sequence[tuple[int, int, Callable[[], None]]], *lone_warps: Callable[[], None]
+    roles: Sequence[tuple[int, int, Callable[[], None]]],
+    *lone_warps: Callable[[], None],
+    loader: Callable[[], None] | None = None,
 ) -> None:
-    """For each role of whole warpgroups: how many have it, the registers of a thread, and what they run."""
+    """For each role of whole warpgroups: how many have it, the registers of a thread, and what they run.
+
+    The last warpgroup has a warp for each of `lone_warps`, or runs `loader` as a whole.
+    """
     warpgroups = sum(count for count, _, _ in roles)
     at_launch = _registers_at_launch(warpgroups)
-    left = at_launch * (warpgroups + 1) - sum(count * registers for count, registers, _ in roles)
+    left = shared_registers(warpgroups, 0) - sum(count * registers for count, registers, _ in roles)
 
     def take(registers: int) -> None:
         if warpgroups > 1:
@@ -155,7 +165,9 @@ def specialize_unevenly(
 
     @pl.when(warpgroup_index() >= warpgroups)
     def _() -> None:
-        take(min(left, _LONE_REGISTERS))
+        take(min(left, LOADER_REGISTERS))
+        if loader is not None:
+            return loader()
         own = warpgroup_index() - warpgroups if private.is_interpreting() else warp_index()
         for index, role in enumerate(lone_warps):
             pl.when(own == index)(role)
