@@ -7,16 +7,45 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 from benchmarks import cases
 from benchmarks.worker import Worker
 from pallas_flash.tools.workers import WorkerError
 
 Record = dict[str, Any]
 
-PEERS = ("cudnn", "fa3")
+PEERS = ("cudnn", "fa3", "flashinfer")
 ALLOCATOR_CALLS = ("reserve", "free")  # These are timed on the host.
-_ALLOCATOR_BENCH = "benchmarks.suites.allocator_bench"
-_COMPILE_SECONDS = 120
+_ALLOCATOR_BENCH, _FLASHINFER_BENCH = "benchmarks.suites.allocator_bench", "benchmarks.peers.flashinfer_bench"
+_COMPILE_SECONDS, _NVCC_SECONDS = 120, 1200
+# Calls go round this many bytes of caches, and at least two caches, so that L2 serves none of them.
+_ROTATED_BYTES, _MOST_CACHES = 256 * 2**20, 16
+# Which peers can run a step of an engine. Neither appends, so they get less to do where we do.
+_PEERS_OF = dict.fromkeys(
+    [
+        ("8 guesses", "contiguous"),
+        ("head size 64", "contiguous"),
+        ("mixed", "decodes alone"),
+        ("mixed", "with a prompt and append"),
+        ("mixed", "with a chunk"),
+        ("chunk at 30k", "bfloat16"),
+        ("one sequence", "16 tokens"),
+        ("one sequence", "twice as many"),
+        ("32 guesses", "chain"),
+        ("pools", "two pools"),
+    ],
+    ("fa3", "flashinfer"),
+) | dict.fromkeys(
+    [
+        ("latent", "128 heads"),
+        ("latent", "with 16 heads"),
+        ("latent", "with 4 tokens"),
+        ("chunk at 30k", "FP8"),
+        ("32 guesses", "tree"),
+    ],
+    ("flashinfer",),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +86,26 @@ class Entry:
         pools, itemsize = 1 if self.latent else 2, 2 if self.dtype == "bfloat16" else 1
         return pools * sum(self.lengths) * self.key_heads * self.head_size * itemsize
 
+    @property
+    def rotated_caches(self) -> int:
+        return min(max(_ROTATED_BYTES // self.cache_bytes, 2), _MOST_CACHES)
+
+
+def shuffled_table(entry: Entry) -> np.ndarray:
+    if not entry.page_size:
+        return np.arange(len(entry.lengths))[:, None]
+    counts = -(-np.array(entry.lengths) // entry.page_size)
+    table = np.full((len(counts), max(counts.max(), entry.capacity // entry.page_size)), -1, np.int32)
+    table[np.arange(table.shape[1]) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
+    return table
+
+
+def binary_tree(size: int) -> np.ndarray:
+    mask = np.eye(size, dtype=bool)
+    for node in range(1, size):
+        mask[node] |= mask[(node - 1) // 2]
+    return mask
+
 
 def entries(unit: int) -> list[Entry]:
     """`unit` is 1024 tokens, or fewer for a CPU."""
@@ -65,13 +114,14 @@ def entries(unit: int) -> list[Entry]:
         base = Entry(f"{batch} x {length * unit}", "contiguous", (length * unit,) * batch, against="cudnn")
         ours = dataclasses.replace(base, against="contiguous")
         found += [
-            *(dataclasses.replace(base, label=peer, call=peer, against="") for peer in PEERS),
+            *(dataclasses.replace(base, label=peer, call=peer, against="") for peer in PEERS[:2]),
             dataclasses.replace(base, label="dot_product_attention", call="plain"),
             base,
             dataclasses.replace(ours, label="pages of 64", page_size=64),
             dataclasses.replace(ours, label="pages of 16", page_size=16),
             dataclasses.replace(ours, label="FP8", dtype="float8_e4m3fn"),
         ]
+        found += _beside(found[-3], "flashinfer")
         if batch == 16 or length == 8:
             found.append(dataclasses.replace(ours, label="with rotary and append", call="step"))
         if batch == 16:
@@ -97,6 +147,21 @@ def _compared(first: Entry, **others: dict[str, Any]) -> list[Entry]:
     return [first, *(dataclasses.replace(first, **changes) for changes in labelled)]
 
 
+def _beside(ours: Entry, *peers: str) -> list[Entry]:
+    """The same step from each peer. FlashAttention-3 packs no tokens over pages, so it then gets none."""
+
+    def entry(peer: str) -> Entry:
+        theirs = dataclasses.replace(ours, label=f"{peer}, {ours.label}", call=peer, against=ours.label)
+        if peer == "fa3" and ours.new:
+            is_even = len(set(ours.new)) == 1
+            return dataclasses.replace(
+                theirs, **{"new": (), "queries": ours.new[0]} if is_even else {"page_size": 0}
+            )
+        return dataclasses.replace(theirs, page_size=ours.page_size or 64) if peer == "flashinfer" else theirs
+
+    return list(map(entry, peers))
+
+
 def serving_entries(unit: int) -> list[Entry]:
     """The steps of an engine. `unit` is 1024 tokens, or fewer for a CPU, whose batches shrink too."""
 
@@ -117,13 +182,16 @@ def serving_entries(unit: int) -> list[Entry]:
     few = Entry("one sequence", "16 tokens", batch(1, 32), queries=16, **paged)
     chain = Entry("32 guesses", "chain", batch(32, 4), queries=32, capacity=128 * unit, **paged)
     pools = Entry("pools", "two pools", batch(32, 4), new=(1,) * len(batch(32, 4)), **ragged)
+    wide_heads = {"heads": 16, "key_heads": 2, "head_size": 512, **paged}
+    wide = Entry("head size 512", "decode", batch(16, 8), **wide_heads)
+    wide_chunk = Entry("head size 512, chunk at 14k", "pages", batch(1, 16), queries=2 * unit, **wide_heads)
     allocator = Entry(
         "allocator", "reserve", batch(256, 2), "reserve", page_size=16, capacity=32 * unit, layers=32
     )
     on_ampere = {"implementation": "ampere", "against": "ampere contiguous"}
-    return [
-        *_compared(guesses, dot_product_attention={"call": "plain"}, fa3={"call": "fa3"}),
-        *_compared(narrow, cudnn={"call": "cudnn"}, fa3={"call": "fa3"}),
+    ours = [
+        *_compared(guesses, dot_product_attention={"call": "plain"}),
+        *_compared(narrow, cudnn={"call": "cudnn"}),
         *_compared(
             latent, with_16_heads={"heads": 16}, FP8={"dtype": "float8_e4m3fn"}, with_4_tokens={"queries": 4}
         ),
@@ -138,9 +206,12 @@ def serving_entries(unit: int) -> list[Entry]:
             chunk,
             FP8={"dtype": "float8_e4m3fn"},
             ragged={"call": "ragged", "new": (2 * unit,)},
+            ragged_FP8={"call": "ragged", "new": (2 * unit,), "dtype": "float8_e4m3fn", "against": "ragged"},
             ampere_contiguous=on_ampere | {"page_size": 0, "against": ""},
             ampere_pages=on_ampere,
         ),
+        *_compared(wide, FP8={"dtype": "float8_e4m3fn"}, ampere={"implementation": "ampere"}),
+        *_compared(wide_chunk, contiguous={"page_size": 0}, ragged={"call": "ragged", "new": (2 * unit,)}),
         *_compared(few, twice_as_many={"queries": 32}),
         *_compared(chain, tree={"tree": True}),
         *_compared(pools, interleaved={"interleaved": True}, cached={"call": "cache", "new": ()}),
@@ -151,6 +222,7 @@ def serving_entries(unit: int) -> list[Entry]:
             free_stacked={"call": "free", "stacked": True},
         ),
     ]
+    return [x for one in ours for x in (one, *_beside(one, *_PEERS_OF.get((one.shape, one.label), ())))]
 
 
 def select(device: str, peers: list[str]) -> list[Entry]:
@@ -178,8 +250,11 @@ def run(
     records: dict[Entry, Record] = {
         e: {**dataclasses.asdict(e), "status": "ok", "reason": ""} for e in chosen
     }
-    count = min(jobs, len(chosen))
-    workers, environment = [Worker(module, cases.Case(), device) for _ in range(count)], {}
+    in_jax = [entry for entry in chosen if entry.call != "flashinfer"]
+    shares = [(module, in_jax[n::jobs]) for n in range(jobs)]
+    shares.append((_FLASHINFER_BENCH, [entry for entry in chosen if entry not in in_jax]))
+    workers = {Worker(bench, cases.Case(), device): own for bench, own in shares if own}
+    environment: dict[str, str] = {}
 
     def call(worker: Worker, method: str, entry: Entry, *arguments: Any, timeout: float) -> None:
         if records[entry]["status"] == "ok":
@@ -188,17 +263,18 @@ def run(
             except WorkerError as error:
                 records[entry] |= {"status": error.status, "reason": error.reason}
 
-    def prepare(number: int) -> None:
-        for entry in chosen[number::count]:
-            call(workers[number], "compile", entry, timeout=_COMPILE_SECONDS)
+    def prepare(worker: Worker) -> None:
+        for entry in workers[worker]:
+            call(worker, "compile", entry, timeout=_COMPILE_SECONDS if entry in in_jax else _NVCC_SECONDS)
+        with contextlib.suppress(WorkerError):  # Its entries say what became of it.
+            environment.update(worker.call("environment", timeout=timeout))
 
     try:
-        with ThreadPoolExecutor(count) as threads:
-            list(threads.map(prepare, range(count)))
-        with contextlib.suppress(WorkerError):  # Its entries say what became of it.
-            environment = workers[0].call("environment", timeout=timeout)
-        for number, entry in enumerate(chosen):
-            call(workers[number % count], "measure", entry, repeats, timeout=timeout)
+        with ThreadPoolExecutor(len(workers)) as threads:
+            list(threads.map(prepare, workers))
+        for entry in chosen:
+            worker = next(worker for worker, own in workers.items() if entry in own)
+            call(worker, "measure", entry, repeats, timeout=timeout)
     finally:
         for worker in workers:
             worker.stop()

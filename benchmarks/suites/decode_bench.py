@@ -12,10 +12,9 @@ import numpy as np
 import pallas_flash
 from benchmarks.cases import Case
 from benchmarks.peers import jax_bench
-from benchmarks.suites.decode import Entry
+from benchmarks.suites.decode import Entry, binary_tree, shuffled_table
 
-# Calls go round this many bytes of caches, and at least two caches, so that L2 serves none of them.
-_ROTATED_BYTES, _MOST_CACHES = 256 * 2**20, 16
+_FP8_SCALE = 0.75
 _MULTIPROCESSORS = 132  # FlashAttention-3 leaves the number of splits to its caller.
 
 
@@ -38,9 +37,9 @@ class Bench(jax_bench.Bench):
         return {}
 
     def measure(self, entry: Entry, repeats: int) -> dict[str, Any]:
-        draw, program = self._compiled.pop(entry)
-        count = min(max(_ROTATED_BYTES // entry.cache_bytes, 2), _MOST_CACHES)
-        inputs, expected = zip(*(draw(np.uint32(seed)) for seed in range(count)), strict=True)
+        # Programs are kept. CUPTI would give an unloaded kernel's name to the next one in its place.
+        draw, program = self._compiled[entry]
+        inputs, expected = zip(*(draw(np.uint32(seed)) for seed in range(entry.rotated_caches)), strict=True)
         rotation = _Rotation(program, collections.deque(inputs))
         got, wanted = _sample(entry, np.asarray(rotation(None))).astype(np.float32), np.asarray(expected[0])
         error = float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
@@ -68,7 +67,8 @@ def attend(entry: Entry, tokens: tuple[Any, ...], cache: Any) -> tuple[jax.Array
         ours["batch_invariant"] = entry.batch_invariant
         return pallas_flash.cached_attention(query, None, None, cache, tree_mask=tree, **ours)[0], None
     if entry.call == "ragged":
-        return pallas_flash.ragged_paged_attention(query, *cache, **ours), None
+        scales = dict.fromkeys(("key_scale", "value_scale"), _FP8_SCALE) if entry.dtype != "bfloat16" else {}
+        return pallas_flash.ragged_paged_attention(query, *cache, **scales, **ours), None
     if entry.call == "ragged step":
         output, pages = pallas_flash.ragged_paged_attention(query, *cache, key=key, value=value, **ours)
         return output, (pages, *cache[1:])
@@ -80,13 +80,24 @@ def attend(entry: Entry, tokens: tuple[Any, ...], cache: Any) -> tuple[jax.Array
         raise NotImplementedError("needs a GPU")
     if entry.call == "cudnn":
         return jax.nn.dot_product_attention(query, cache.keys, cache.values, implementation="cudnn"), None
+    return _flash_attention_3(entry, query, cache), None
+
+
+def _flash_attention_3(entry: Entry, query: jax.Array, cache: Any) -> jax.Array:
     import flash_attn3_jax
 
-    theirs = {
-        "num_splits": max(_MULTIPROCESSORS // (len(query) * entry.key_heads), 1),
-        "is_causal": is_causal,
-    }
-    return flash_attn3_jax.flash_mha_with_kvcache(query, cache.keys, cache.values, **theirs), None
+    if entry.new:
+        pools, lengths, _, starts = cache
+        keys, values = (x.reshape(-1, *x.shape[2:]) for x in pools)
+        sizes = {"max_seqlen_q": max(entry.new), "max_seqlen_k": max(entry.lengths), "is_causal": True}
+        key_starts = np.arange(len(lengths) + 1, dtype=np.int32) * max(entry.lengths)
+        return flash_attn3_jax.flash_mha_varlen(query, keys, values, starts, key_starts, **sizes)
+    tiles = len(query) * entry.key_heads * -(-entry.queries * entry.heads // entry.key_heads // 128)
+    options = {"num_splits": max(_MULTIPROCESSORS // tiles, 1), "is_causal": entry.queries > 1}
+    if not entry.page_size:
+        return flash_attn3_jax.flash_mha_with_kvcache(query, cache.keys, cache.values, **options)
+    options |= {"cache_seqlens": cache.lengths, "page_table": cache.page_table}
+    return flash_attn3_jax.flash_mha_with_kvcache(query, cache.key_pages, cache.value_pages, **options)
 
 
 def _draw(entry: Entry, seed: jax.Array) -> tuple[Any, jax.Array]:
@@ -96,7 +107,7 @@ def _draw(entry: Entry, seed: jax.Array) -> tuple[Any, jax.Array]:
     def noise(*shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
         return jax.random.uniform(next(rngs), (*shape, size), minval=-2, maxval=2).astype(dtype)
 
-    lengths, table = np.array(entry.lengths, np.int32), _shuffled_table(entry)
+    lengths, table = np.array(entry.lengths, np.int32), shuffled_table(entry)
     pool = table.max() + 1, entry.page_size or int(lengths.max()), entry.key_heads
     keys = noise(*pool, dtype=entry.dtype)
     values = keys if entry.latent else noise(*pool, dtype=entry.dtype)
@@ -105,8 +116,8 @@ def _draw(entry: Entry, seed: jax.Array) -> tuple[Any, jax.Array]:
     if entry.call == "step":  # Each timed call adds a token.
         lengths -= min(32, lengths.min() // 2)
     tree, scale = (
-        _binary_tree(entry.queries) if entry.tree else None,
-        1.0 if entry.dtype == "bfloat16" else 0.75,
+        binary_tree(entry.queries) if entry.tree else None,
+        1.0 if entry.dtype == "bfloat16" else _FP8_SCALE,
     )
 
     def expected(sequence: int, token: int) -> jax.Array:
@@ -157,22 +168,6 @@ def _cache(
         return pallas_flash.KVCache(keys=keys, values=values, **fields)
     stored = None if entry.latent else values
     return pallas_flash.PagedKVCache(key_pages=keys, value_pages=stored, page_table=table, **fields)
-
-
-def _shuffled_table(entry: Entry) -> np.ndarray:
-    if not entry.page_size:
-        return np.arange(len(entry.lengths))[:, None]
-    counts = -(-np.array(entry.lengths) // entry.page_size)
-    table = np.full((len(counts), max(counts.max(), entry.capacity // entry.page_size)), -1, np.int32)
-    table[np.arange(table.shape[1]) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
-    return table
-
-
-def _binary_tree(size: int) -> np.ndarray:
-    mask = np.eye(size, dtype=bool)
-    for node in range(1, size):
-        mask[node] |= mask[(node - 1) // 2]
-    return mask
 
 
 def _places(entry: Entry) -> list[tuple[int, int]]:
