@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_flash.backends.xla import single_key
 from pallas_flash.backends.xla.blocks import Blocks, for_each
 from pallas_flash.backends.xla.configs import configure, heads_at_once, step_scores
 from pallas_flash.backends.xla.parts import in_parts
@@ -21,9 +22,8 @@ from pallas_flash.core.tile import ArrayTile
 def backward(
     problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
 ) -> Gradients:
-    is_constant = problem.num_keys == 1 and problem.rules.sinks is None and options.has_all_keys
-    if is_constant and cotangents.log_sum_exp is None:
-        return _for_a_single_key(problem, result, cotangents.output, wanted)
+    if single_key.ignores_score(problem, cotangents, options):
+        return single_key.backward(problem, result, cotangents.output, wanted)
     config, target = configure(problem, options), options.target
     assert config.backward_block_q is not None and config.backward_block_kv is not None
     tile = config.backward_block_q, config.backward_block_kv
@@ -40,18 +40,6 @@ def backward(
     leaves = jax.tree.leaves(problem.rules.features)
     operands = tuple(d.astype(leaves[n].dtype) for d, n in zip(operands, wanted, strict=True))
     return Gradients(query, key, value, operands)
-
-
-def _for_a_single_key(problem: Problem, result: Result, d_output: Array, wanted: Wanted) -> Gradients:
-    """Its weight is 1 whatever its score, so only its value has a gradient, and only dO has to be read."""
-    rules, log_sum_exp = problem.rules, result.statistics.log_sum_exp[..., None]
-    is_seen, tile = log_sum_exp != -jnp.inf, ArrayTile(log_sum_exp.ndim, 0, problem.num_queries, 0, 1)
-    weights = rules.drop(jnp.where(jnp.isnan(log_sum_exp), log_sum_exp, is_seen), tile) * rules.output_factor
-    terms = jnp.where(is_seen.swapaxes(-3, -2), weights.swapaxes(-3, -2) * d_output, 0)
-    grouped = terms.reshape(*terms.shape[:-2], problem.num_key_heads, problem.group_size, -1)
-    d_value = grouped.sum((-4, -2))[..., None, :, :].astype(problem.value.dtype)
-    operands = tuple(jnp.zeros_like(jax.tree.leaves(rules.features)[index]) for index in wanted)
-    return Gradients(jnp.zeros_like(problem.query), jnp.zeros_like(problem.key), d_value, operands)
 
 
 def _backward(blocks: Blocks, result: Result, cotangents: Cotangents, wanted: Wanted) -> Gradients:
