@@ -19,7 +19,7 @@ from pallas_flash.core.numerics.fp8 import check_quantization
 from pallas_flash.core.problem import Problem, Rules
 
 # The arguments that place queries and keys, and so decide what the band hides.
-POSITIONS = ("query_offset", "query_seq_lengths", "key_value_seq_lengths")
+POSITIONS = ("query_offset", "query_seq_lengths", "key_value_seq_lengths", "local_window_size")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,8 @@ class Arguments:
     broadcast_dropout: Any = False
     quantization: Any = None
     precision: Any = None
+    return_max_logit: Any = False
+    precise_backward: Any = False
 
     def given(self) -> dict[str, Any]:
         """By name, those that differ from their defaults."""
@@ -73,7 +75,11 @@ def make_problem(query: Array, key: Array, value: Array, given: Arguments) -> Pr
         constant_scale,
         given_scale,
         quantization=check_quantization(given.quantization, query, key, given.precision),
+        keeps_largest=checks.as_flag("return_max_logit", given.return_max_logit),
+        precise=checks.as_flag("precise_backward", given.precise_backward),
     )
+    if rules.precise and rules.quantization is not None:
+        raise ValueError(f"precise_backward=True needs quantization=None, got {given.quantization}")
     for fault in call.faults:
         query = query * jnp.where(fault, jnp.nan, 1).astype(query.dtype)
     precision = None if rules.quantization else checks.check_precision(given.precision)
@@ -94,15 +100,20 @@ def _read_band(given: Arguments, call: Reader) -> Band:
     def lengths(name: str, lengths: Any) -> Array | None:
         return None if lengths is None else checks.per_sequence(name, lengths, call.batch_shape)
 
-    left, right = checks.check_window(given.local_window_size)
+    (left, right), (traced_left, traced_right) = checks.split_window(given.local_window_size, len(call.shape))
     if checks.as_flag("is_causal", given.is_causal):
         right = 0 if right is None else min(right, 0)
+        traced_right = None if traced_right is None else jnp.minimum(traced_right, 0)
+    has_edge = any(side is not None for side in (left, right, traced_left, traced_right))
     offset = call.offset(limit=checks.POSITION_LIMIT)  # That is past every key.
     return Band(
-        None if left is None and right is None else offset,
+        offset if has_edge else None,
         lengths("query_seq_lengths", given.query_seq_lengths),
         lengths("key_value_seq_lengths", given.key_value_seq_lengths),
         left,
         right,
-        *call.shape[-2:],
+        call.shape[-2],
+        call.shape[-1],
+        traced_left,
+        traced_right,
     )

@@ -40,12 +40,12 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | Sequence[int] | None = None,
     key_value_seq_lengths: ArrayLike | Sequence[int] | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
-    logits_soft_cap: float | None = None,
+    logits_soft_cap: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
@@ -58,6 +58,8 @@ def dot_product_attention(
     deterministic_backward: bool = False,
     forward_mode: bool = False,
     config: Config | None = None,
+    return_max_logit: bool = False,
+    precise_backward: bool = False,
 ) -> Any:
     """Computes `softmax(scale * Q Kᵀ + bias) V` exactly, in memory linear in the length.
 
@@ -84,7 +86,7 @@ def dot_product_attention(
         query_seq_lengths: `[B]`. Rows past a length give zeros.
         key_value_seq_lengths: `[B]`. Keys past a length are not seen.
         local_window_size: `(left, right)`: query i sees `i - left <= j <= i + right`. None leaves a side
-            open, and an int stands for both sides.
+            open, and an int stands for both sides. Either may be traced.
         implementation: None takes the best backend for the device, and warns if on a GPU that is the portable
             one. `"pallas"` (any fused kernel), `"hopper"`, `"ampere"`, `"blackwell"`, `"xla"` and `"cudnn"`
             run or raise.
@@ -92,7 +94,7 @@ def dot_product_attention(
         query_offset: An int or `[B]`: the position of the first query, for `is_causal`, the window, ALiBi and
             user functions. `S - T` aligns the last query with the last key.
         segment_ids: `[B, T]`, or a pair for queries and keys. Equal ids attend.
-        logits_soft_cap: Scores become `cap * tanh(score / cap)`.
+        logits_soft_cap: Scores become `cap * tanh(score / cap)`. It may be traced, and `inf` means no cap.
         alibi_slopes: `[N]` or `[B, N]`. Adds `-slope * abs(i - j)`.
         sinks: `[N]` logits that join the softmax's denominator only.
         dropout_rate: The share of weights that are zeroed after the softmax.
@@ -105,9 +107,13 @@ def dot_product_attention(
         deterministic_backward: Whether gradients must have the same bits on every run.
         forward_mode: Whether `jax.jvp` may be applied to the call.
         config: Tile sizes, in place of the backend's own and of those that `tune` has stored.
+        return_max_logit: Whether to return each row's largest visible score too, float32 `[..., T, N]`, as
+            the softmax sees it but for sinks. It is `-inf` for a row that sees no key, and has no gradient.
+        precise_backward: Whether the backward pass starts from the output before it was rounded. That keeps
+            16-bit gradients accurate where keys and values have large means.
 
     Returns:
-        The output, `[..., T, N, Hv]`, or with `return_residual` a pair of it and the residual.
+        The output, `[..., T, N, Hv]`, or a tuple of it, the residual and the largest scores, as asked for.
     """
     arguments = Arguments(
         features={
@@ -131,6 +137,8 @@ def dot_product_attention(
         broadcast_dropout=broadcast_dropout,
         quantization=quantization,
         precision=precision,
+        return_max_logit=return_max_logit,
+        precise_backward=precise_backward,
     )
     how = implementation, config, deterministic_backward, forward_mode, return_residual
     return Call.of(query, key, value, arguments, *how)

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import lax
 
 from pallas_flash.api.arguments import Arguments, make_problem
 from pallas_flash.backends import cudnn
@@ -21,6 +22,7 @@ from pallas_flash.sharding import explicit, replication
 from pallas_flash.sharding.auto import AutoMesh
 from pallas_flash.sharding.layouts import Split, mesh_of
 from pallas_flash.transforms import autodiff, symbolic
+from pallas_flash.transforms.autodiff import Returned
 from pallas_flash.transforms.passes import Placement
 
 
@@ -80,32 +82,31 @@ class Call:
 
     def run(self) -> Any:
         """Returns what the user asked for."""
-        output, residual = self._attend()
+        output, residual, largest = self._attend()
         output = output[..., : self.output_shape[-1]].reshape(self.output_shape)
-        if not self.options.returns_residual:
-            return output
-        assert residual is not None
-        return output, residual.astype(jnp.float32).reshape(self.output_shape[:-1])
+        asked = residual if self.options.returns_residual else None, lax.stop_gradient(largest)
+        rows = [x.mT.astype(jnp.float32).reshape(self.output_shape[:-1]) for x in asked if x is not None]
+        return (output, *rows) if rows else output
 
-    def _attend(self) -> tuple[Array, Array | None]:
+    def _attend(self) -> Returned:
         problem, options = self.problem, self.options
         if self.is_empty:
             return _attend_to_nothing(problem)
         if options.implementation == "cudnn":
-            return cudnn.attend(problem, self.arguments.given(), options.returns_residual)
+            output, residual = cudnn.attend(problem, self.arguments.given(), options.returns_residual)
+            return Returned(output, jax.tree.map(jnp.matrix_transpose, residual), None)
         replication.announce(replication.on_mixed_mesh(mesh_of(problem)))
         if self.split is None:
-            output, log_sum_exp = autodiff.attend(problem, options, self.placement)
-        else:
-            output, log_sum_exp = explicit.attend(problem, options, self.placement, self.split)
-        return output, log_sum_exp.mT
+            return autodiff.attend(problem, options, self.placement)
+        return explicit.attend(problem, options, self.placement, self.split)
 
 
-def _attend_to_nothing(problem: Problem) -> tuple[Array, Array]:
-    sinks = problem.rules.sinks
-    alone = jnp.broadcast_to(-jnp.inf if sinks is None else sinks[..., 0], problem.score_shape[:-1])
-    residual = jnp.where(problem.rules.band.is_padding(), -jnp.inf, alone).mT
-    return jnp.zeros(problem.output_shape, problem.output_dtype), residual
+def _attend_to_nothing(problem: Problem) -> Returned:
+    sinks, nothing = problem.rules.sinks, jnp.full(problem.score_shape[:-1], -jnp.inf, jnp.float32)
+    alone = nothing if sinks is None else jnp.broadcast_to(sinks[..., 0], nothing.shape)
+    residual = jnp.where(problem.rules.band.is_padding(), -jnp.inf, alone)
+    output = jnp.zeros(problem.output_shape, problem.output_dtype)
+    return Returned(output, residual, nothing if problem.rules.keeps_largest else None)
 
 
 def _without_empty_heads(problem: Problem) -> Problem:

@@ -155,10 +155,11 @@ def _flops(band: Band, query: Shape, value: Shape) -> int:
 
     rows, num_keys = np.arange(query[-3]), value[-3]
     positions = rows + per_sequence(band.offset, 0)
-    first = 0 if band.left is None else np.maximum(positions - band.left, 0)
+    left, right = (None if side is None else np.asarray(side, np.int64).item() for side in band.sides)
+    first = 0 if left is None else np.maximum(positions - left, 0)
     end = np.minimum(per_sequence(band.key_lengths, num_keys), num_keys)
-    if band.right is not None:
-        end = np.minimum(end, positions + band.right + 1)
+    if right is not None:
+        end = np.minimum(end, positions + right + 1)
     keys = np.maximum(end - first, 0) * (rows < per_sequence(band.query_lengths, len(rows)))
     pairs = int(np.broadcast_to(keys, (*(query[:-3] or (1,)), len(rows))).sum())
     return 2 * pairs * query[-2] * (query[-1] + value[-1])
@@ -185,9 +186,10 @@ def _explain(call: Call, survey: Callable[[], jax.Array], inputs: tuple[Any, ...
         tuned=tuple(winners),
         _survey=survey,
         _tuning_file=options.tuning.path,
-        _sharding=summarize(call.problem, call.split, options, inputs),
-        _remarks=tuple(
-            f"{name} pass {x}" for name in keys.PASSES for x in route.remarks(name, share, options.config)
+        _sharding=summarize(call.problem, call.split, route, inputs),
+        _remarks=(
+            *(f"{name} pass {x}" for name in keys.PASSES for x in route.remarks(name, share, options.config)),
+            *route.tangent_remarks(share),
         ),
         _why_every_pair=why_every_pair(call.problem, route.backend, config),
     )

@@ -24,6 +24,8 @@ def refusal(problem: Problem, given: Mapping[str, Any], options: Options) -> str
         return f"it has no {', '.join(lacking)}"
     if not checks.is_number(given.get("scale", 1)):
         return "its scale must be a Python number"
+    if band.has_traced_side:
+        return "its local_window_size must consist of Python numbers"
     if band.right not in (None, 0) or (band.left is not None and band.right is None):
         return f"its local_window_size must end at the query, got {given['local_window_size']}"
     if len(problem.batch_shape) > 1 or problem.value.shape != problem.key.shape:

@@ -205,6 +205,20 @@ def check_window(window: Any) -> tuple[int | None, int | None]:
     return left, right
 
 
+def split_window(window: Any, rank: int) -> tuple[tuple[int | None, int | None], list[Array | None]]:
+    """The sides that are known while tracing, and the others as operands of this `rank`."""
+    sides = window if isinstance(window, tuple | list) else (window, window)
+    is_traced = [
+        isinstance(x, Array) and x.shape == () and jnp.issubdtype(x.dtype, jnp.integer) for x in sides
+    ]
+    known = [None if traced else x for x, traced in zip(sides, is_traced, strict=True)]
+    limit = 2 * POSITION_LIMIT - 1  # That is past every key.
+    return check_window(known if any(is_traced) else window), [
+        saturated(x).clip(-limit, limit).reshape((1,) * rank) if traced else None
+        for x, traced in zip(sides, is_traced, strict=True)
+    ]
+
+
 def window_reach(window: Any) -> int | None:
     """How many tokens before its own a query can see. None for all of them."""
     left, _ = check_window(window)

@@ -16,9 +16,9 @@ from pallas_flash.core.features.band import Band
 from pallas_flash.core.features.dropout import Dropout
 from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.features.masks import Mask
-from pallas_flash.core.features.scores import Factor, ScoreFeature, Scores
+from pallas_flash.core.features.scores import Factor, ScoreFeature, ScoreFunction, Scores
 from pallas_flash.core.numerics.fp8 import Quantization
-from pallas_flash.core.operands import Shape, pytree, static, with_leaves
+from pallas_flash.core.operands import Capture, Shape, pytree, static, with_leaves
 from pallas_flash.core.tile import Index, Tile
 
 
@@ -48,6 +48,11 @@ class Rules:
     quantization: Quantization | None = None
     value_scale: Array | None = None  # What 1.0 stands for in the values, where they are stored scaled.
     overflow: Array | None = None  # NaN for a sequence that its cache has no room for, and otherwise 1.
+    keeps_largest: bool = static(default=False)  # Whether the statistics have each row's largest score.
+    # Whether the backward pass gets an output in which an offset of all values cancels: one that is not
+    # rounded, and whose weights are summed as they are multiplied, in the `weight_dtype` that a backend sets.
+    precise: bool = static(default=False)
+    weight_dtype: Any = static(default=None)
 
     @property
     def scale(self) -> Factor:
@@ -98,6 +103,21 @@ class Rules:
             values = feature.apply(Scores(values, factor), tile)
         return Scores(values, factors[-1])
 
+    @property
+    def score_function(self) -> tuple[ScoreFunction, int]:
+        """The one feature that has captures, which is the last, and the first one's place as a leaf."""
+        *before, last = self.features
+        assert isinstance(last, ScoreFunction)
+        return last, len(jax.tree.leaves(before))
+
+    def along_captures(self, products: Array, tile: Tile, tangents: Mapping[int, Capture]) -> Array:
+        """The derivative of the scores along tangents of captures, by their places among the leaves."""
+        feature, first = self.score_function
+        scores = dataclasses.replace(self, features=self.features[:-1]).scores(products, tile)
+        feature = tile.read(feature)
+        function = feature.with_its_reads(tile).along({index - first: x for index, x in tangents.items()})
+        return tile.call(function, scores.multiplied(), *feature.coordinates.of(tile))
+
     def hide[T](
         self, arrays: T, fill: float, tile: Tile, partial: Array | bool, overhangs: tuple[bool, bool]
     ) -> T:
@@ -115,8 +135,8 @@ class Rules:
 
     def for_softmax(self, products: Array, tile: Tile, hide: Callable[[Array], Array]) -> Scores:
         """All that comes between `Q Kᵀ` and the softmax. `hide` puts `-inf` where the masks say."""
-        values, factor, _ = self.scores(products, tile)
-        return Scores(hide(values), factor, functools.partial(self.drop, tile=tile))
+        scores, drop = self.scores(products, tile), functools.partial(self.drop, tile=tile)
+        return Scores(hide(scores.values), scores.factor, drop, self.weight_dtype, self.keeps_largest)
 
     def drop(self, weights: Array, tile: Tile) -> Array:
         """Zeroes the dropped weights. Dropout's gain is part of `output_factor`."""
@@ -179,6 +199,10 @@ class Problem:
     def output_dtype(self) -> Any:
         return self.query.dtype if self.rules.quantization is None else self.rules.quantization.output_dtype
 
+    @property
+    def keeps_remainder(self) -> bool:
+        return self.rules.precise and jnp.dtype(self.output_dtype).itemsize == 2
+
     def with_rules(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, rules=dataclasses.replace(self.rules, **changes))
 
@@ -191,16 +215,40 @@ class Statistics(NamedTuple):
     # the log of the sum below it.
     maximum: Array | None = None
     log_sum: Array | None = None
+    largest: Array | None = None  # The largest visible score, if the caller asks for it.
+    remainder: Array | None = None  # Shaped like the output: what rounding took from it.
 
     @classmethod
     def declare(cls, rows: Any, rules: Rules) -> "Statistics":
-        """Those that the rules need, each like `rows`."""
-        return cls(rows, rows, rows) if rules.unbounded else cls(rows)
+        """Those of single rows that the rules need, each like `rows`."""
+        apart = rows if rules.unbounded else None
+        return cls(rows, apart, apart, rows if rules.keeps_largest else None)
 
 
 class Result(NamedTuple):
     output: Array  # [*batch, T, N, Hv]
     statistics: Statistics
+
+
+def rounded_result(problem: Problem, output: Array, statistics: Statistics) -> Result:
+    """From an output that may still be wide."""
+    dtype = problem.output_dtype
+    if not problem.keeps_remainder or output.dtype == dtype:
+        return Result(output.astype(dtype), statistics)
+    rounded = lax.optimization_barrier(output.astype(dtype))  # Or XLA may skip the rounding.
+    return Result(
+        rounded, statistics._replace(remainder=(output - rounded.astype(output.dtype)).astype(dtype))
+    )
+
+
+def unrounded(result: Result) -> Array:
+    """The output in the dtype of the statistics, with its remainder if that was kept."""
+    dtype, remainder = result.statistics.log_sum_exp.dtype, result.statistics.remainder
+    return (
+        result.output.astype(dtype)
+        if remainder is None
+        else result.output.astype(dtype) + remainder.astype(dtype)
+    )
 
 
 def without_padding(statistics: Statistics, rules: Rules) -> Statistics:
@@ -221,6 +269,16 @@ class Gradients(NamedTuple):
     key: Array
     value: Array
     operands: tuple[Array, ...]  # One for each `Wanted` leaf.
+
+
+class Tangents(NamedTuple):
+    """Of a problem's arrays. None stands for zeros."""
+
+    query: Array | None
+    key: Array | None
+    value: Array | None
+    operands: dict[int, Any]  # Operands and captures, by their place among the leaves of the score features.
+    sinks: Array | None
 
 
 # The leaves of `Rules.features`, by position, whose gradients are asked for.

@@ -28,6 +28,7 @@ def refusal(name: str) -> str | None:
         decode()
         paged()
         short()
+        tangent()
     except Exception as error:  # Importing runs JAX's code, and ours against it, which may raise anything.
         return (
             f"its kernels cannot be imported under JAX {jax.__version__} ({type(error).__name__}: {error}), "
@@ -58,6 +59,11 @@ def paged() -> ModuleType:
 def short() -> ModuleType:
     """The kernels for few queries and few keys, which all families share."""
     return importlib.import_module("pallas_flash.backends.gpu.short")
+
+
+def tangent() -> ModuleType:
+    """The kernels for forward mode, which all families share."""
+    return importlib.import_module("pallas_flash.backends.gpu.tangent")
 
 
 def configure(name: str, problem: Problem, options: Options) -> Config:

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax import Array
 
 from pallas_flash.backends.gpu.ptx import private
+from pallas_flash.backends.xla import single_key
 from pallas_flash.core.config import Config, Options, Target, Tuning
 from pallas_flash.core.numerics import quantization
 from pallas_flash.core.operands import is_capture
-from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wanted
+from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Tangents, Wanted
 from pallas_flash.dispatch import devices, loading
 from pallas_flash.dispatch.loading import BACKENDS, KERNELS
 from pallas_flash.dispatch.target import Destination, target_of
@@ -80,8 +82,13 @@ class Route:
         return self
 
     def decodes(self, problem: Problem, config: Config) -> bool:
-        """Whether the backend leaves the forward pass to a kernel for few queries: decode, or paged."""
-        return self.backend in KERNELS and loading.decode().suits(problem, config)
+        """Whether the backend leaves the forward pass to a kernel for few queries: decode, or paged.
+
+        Those keep nothing of the output but its rounded value.
+        """
+        return (
+            self.backend in KERNELS and not problem.rules.precise and loading.decode().suits(problem, config)
+        )
 
     def is_short(self, pass_name: str, problem: Problem, config: Config) -> bool:
         """Whether it leaves a pass to the kernels for short sequences. Tile sizes are for its own kernels."""
@@ -102,6 +109,12 @@ class Route:
         backend: Any = loading.backend(self.backend)
         return backend.remarks(pass_name, problem, self.options._replace(config=config))
 
+    def tangent_remarks(self, problem: Problem) -> list[str]:
+        if self.backend not in KERNELS or not self.options.forward_mode:
+            return []
+        reason = self.tangent_refusal(problem)
+        return ["forward mode " + ("on the tangent kernel" if reason is None else f"in plain JAX: {reason}")]
+
     def _kernels(self, pass_name: str, problem: Problem, config: Config) -> Any:
         if pass_name == "forward" and self.decodes(problem, config):
             return loading.paged() if loading.paged().suits(problem, self.backend) else loading.decode()
@@ -120,6 +133,15 @@ class Route:
         if problem.rules.quantization is None:
             return run(problem, result, cotangents)
         return quantization.backward(run, problem, result, cotangents)
+
+    def tangent_refusal(self, problem: Problem, varied: Wanted = ()) -> str | None:
+        """Why forward mode runs in plain JAX. `varied` are the operands that have tangents."""
+        if self.backend not in KERNELS:
+            return "the portable backend has no kernels"
+        return loading.tangent().refusal(problem, varied)
+
+    def tangent(self, problem: Problem, result: Result, tangents: Tangents) -> tuple[Array, Array]:
+        return loading.tangent().tangent(problem, result, tangents, self.options, self.backend)
 
     def off_gpu(self) -> "Route":
         """For a program that turns out to be compiled for anything but a GPU."""
@@ -153,8 +175,8 @@ def is_proven(target: Target) -> bool:
 
 def _candidates(problem: Problem, options: Options, wanted: Wanted) -> list[str]:
     named = options.implementation
-    if named is None and problem.rules.band.num_keys == 1:
-        return ["xla"]  # Nothing is left of the matmuls, and XLA fuses the rest.
+    if named is None and single_key.suits(problem):
+        return ["xla"]
     if named is None or named == "pallas":
         # Other GPUs' users need not hear why those kernels are passed over.
         is_blackwell = devices.blackwell_refusal(options.target) is None or private.is_interpreting()

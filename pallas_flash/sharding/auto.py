@@ -11,11 +11,11 @@ import jax
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 
-from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wanted
+from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Tangents, Wanted
 from pallas_flash.dispatch import Route
 from pallas_flash.sharding import chunks, layouts, replication
 from pallas_flash.sharding.layouts import HEADS, KEY_HEADS, KEYS, Axes, Split, row_layouts
-from pallas_flash.transforms.passes import Backward, Forward, Placement
+from pallas_flash.transforms.passes import Backward, Forward, FusedTangent, Placement
 
 # The mesh axes of each role, and what one device runs.
 type Division = tuple[Callable[[str | None], Axes], Callable[..., Any]]
@@ -32,7 +32,7 @@ class AutoMesh(Placement):
             return run(share.select(problem))
 
         def announce(split: Split, sharded: Any) -> None:  # Only this pass does, so a call warns once.
-            replication.announce(replication.on_auto_mesh(split, sharded, route.options))
+            replication.announce(replication.on_auto_mesh(split, sharded, route))
 
         results = row_layouts(problem, jax.eval_shape(run, problem))
         return _partitioned(run, on_device, (problem,), results, announce)
@@ -53,6 +53,20 @@ class AutoMesh(Placement):
             return jax.tree.map(share.total, local._replace(key=key, value=value), gradient_layouts)
 
         return _partitioned(run, on_device, (problem, result, cotangents), gradient_layouts)
+
+    def run_tangent(self, problem: Problem, result: Result, tangents: Tangents, route: Route) -> Any:
+        if not is_needed(problem):
+            return route.tangent(problem, result, tangents)
+        run = FusedTangent(route)
+
+        def on_device(share: _Share, problem: Problem, result: Result, tangents: Tangents) -> list[Array]:
+            own, (key, value) = share.select(problem), jax.tree.map(share.own_heads, tangents[1:3])
+            places = chunks.wanted_in(own, problem, tuple(tangents.operands))
+            operands = dict(zip(places, tangents.operands.values(), strict=True))
+            return run(own, result, tangents._replace(key=key, value=value, operands=operands))
+
+        results = row_layouts(problem, [result.output, result.statistics.log_sum_exp])
+        return _partitioned(run, on_device, (problem, result, tangents), results)
 
 
 def is_needed(problem: Problem) -> bool:
@@ -95,11 +109,11 @@ class _Share(NamedTuple):
         return self.key_axes if role == KEY_HEADS else self.split.axes(role)
 
     def select(self, problem: Problem) -> Problem:
-        key, value = map(self._own, (problem.key, problem.value))
+        key, value = map(self.own_heads, (problem.key, problem.value))
         return chunks.on_this_device(dataclasses.replace(problem, key=key, value=value), self.split)
 
     def scatter(self, gradient: Array, like: Array) -> Array:
-        return jax.vjp(self._own, like)[1](gradient)[0]
+        return jax.vjp(self.own_heads, like)[1](gradient)[0]
 
     def total(self, gradient: Array, layout: jax.P) -> Array:
         """Sums over the devices that share the array and have done different work."""
@@ -107,7 +121,7 @@ class _Share(NamedTuple):
         axes = tuple(axis for axis in self.split.all_axes if axis not in held)
         return lax.psum(gradient, axes) if axes else gradient
 
-    def _own(self, x: Array) -> Array:
+    def own_heads(self, x: Array) -> Array:
         shared = () if self.has_one_key_head else self.split.heads[len(self.key_axes) :]
         return layouts.own_key_heads(x, shared, self.num_heads, self.group_size)
 
@@ -131,7 +145,7 @@ def _partitioned[T](
         return share.axes, functools.partial(on_device, share)
 
     problem, *rest = arguments
-    roles = (layouts.problem_layouts(problem), *row_layouts(problem, rest)), results
+    roles = (layouts.problem_layouts(problem), *(layouts.layouts_beside(problem, x) for x in rest)), results
     return partitioned(run, divide, arguments, *roles, is_grouped=problem.group_size > 1)
 
 

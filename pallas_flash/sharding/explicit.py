@@ -14,6 +14,7 @@ from pallas_flash.sharding import chunks, layouts
 from pallas_flash.sharding.layouts import KEY_HEADS, Axes, Split, axes_of, held_axes, spec_from
 from pallas_flash.sharding.ring_passes import Ring
 from pallas_flash.transforms import autodiff
+from pallas_flash.transforms.autodiff import Returned
 from pallas_flash.transforms.passes import Placement
 
 
@@ -73,7 +74,7 @@ def ring_refusal(split: Split, problem: Problem) -> str | None:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def attend(problem: Problem, options: Options, placement: Placement, split: Split) -> tuple[Array, Array]:
+def attend(problem: Problem, options: Options, placement: Placement, split: Split) -> Returned:
     """Arrays enter as they lie, and a device cuts its share out of those that are replicated.
 
     So nothing moves on the way in, and on the way back a replicated array's gradient is one sum. Only what
@@ -95,7 +96,7 @@ def attend(problem: Problem, options: Options, placement: Placement, split: Spli
                 x = lax.dynamic_slice_in_dim(x, lax.axis_index(shared) * size, size, axis)
         return x
 
-    def on_device(problem: Problem) -> tuple[Array, Array]:
+    def on_device(problem: Problem) -> Returned:
         share = jax.tree.map(own_share, problem, roles, specs)
         if not split.is_ring:  # A ring places each pair of chunks itself.
             share = chunks.on_this_device(share, split)
@@ -105,7 +106,8 @@ def attend(problem: Problem, options: Options, placement: Placement, split: Spli
     if not axes:
         return autodiff.attend(problem, options, placement)
     results = (*split.batch, split.sequence, split.heads, ()), (*split.batch, split.heads, split.sequence)
-    out_specs = tuple(map(spec_from, results))
+    output, rows = map(spec_from, results)
+    out_specs = Returned(output, rows, rows if problem.rules.keeps_largest else None)  # type: ignore[arg-type]
     with jax.sharding.use_abstract_mesh(split.mesh):
         run = jax.shard_map(on_device, in_specs=(specs,), out_specs=out_specs, axis_names=axes)
         return run(jax.reshard(problem, specs))

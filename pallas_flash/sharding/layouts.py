@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_flash.core.operands import map_operands
-from pallas_flash.core.problem import Problem
+from pallas_flash.core.operands import is_capture, map_operands
+from pallas_flash.core.problem import Problem, Tangents
 
 type Axes = tuple[Any, ...]  # Names of mesh axes, the major one first.
 
@@ -92,6 +92,22 @@ def row_layouts(problem: Problem, tree: Any) -> Any:
     rank = len(problem.batch_shape)
     roles = {rank + 3: (QUERIES, HEADS), rank + 2: (HEADS, QUERIES)}
     return jax.tree.map(lambda x: layout_of(x, rank, *roles[x.ndim]), tree)
+
+
+def layouts_beside(problem: Problem, tree: Any) -> Any:
+    """Of another argument of a pass. Tangents lie as the problem's own arrays do."""
+    if not isinstance(tree, Tangents):
+        return row_layouts(problem, tree)
+    own = problem_layouts(problem)
+    operands = jax.tree.leaves(own.rules.features, is_leaf=is_capture)
+    every = (
+        own.query,
+        own.key,
+        own.value,
+        {index: operands[index] for index in tree.operands},
+        own.rules.sinks,
+    )
+    return Tangents(*(None if x is None else layout for x, layout in zip(tree, every, strict=True)))  # type: ignore[arg-type]
 
 
 def own_key_heads(x: Array, axes: Axes, num_heads: int, group_size: int) -> Array:

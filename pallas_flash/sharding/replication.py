@@ -4,9 +4,8 @@ import itertools
 import warnings
 from typing import Any
 
-from pallas_flash.core.config import Options
 from pallas_flash.core.numerics.quantization import QUERY_BLOCK
-from pallas_flash.dispatch import FallbackWarning
+from pallas_flash.dispatch import FallbackWarning, Route
 from pallas_flash.sharding.layouts import Split, held_axes
 
 
@@ -22,7 +21,7 @@ def on_mixed_mesh(mesh: Any) -> str | None:
     )
 
 
-def on_auto_mesh(split: Split, problem: Any, options: Options) -> str | None:
+def on_auto_mesh(split: Split, problem: Any, route: Route) -> str | None:
     """For a problem whose query, key and value show their shardings."""
     held = (axes for x in (problem.query, problem.key, problem.value) for axes in held_axes(x))
     unused = set(itertools.chain(*held)) - set(split.all_axes)
@@ -32,10 +31,10 @@ def on_auto_mesh(split: Split, problem: Any, options: Options) -> str | None:
             f"every device along {axes} does the same work, on inputs that XLA gathers. Shard query over "
             "them so that they divide its batch, its heads or its sequence evenly"
         ) + blocks * (problem.rules.quantization is not None)
-    if options.forward_mode and split.divides_queries:
+    if route.options.forward_mode and split.divides_queries and route.tangent_refusal(problem):
         return (
             f"every device along {split.sequence} computes all the tangents of forward_mode, since on an "
-            "Auto mesh they are not divided over the sequence. Use an Explicit mesh"
+            "Auto mesh only the kernels divide them over the sequence. Use an Explicit mesh"
         )
     return None
 

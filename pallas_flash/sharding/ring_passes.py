@@ -17,7 +17,16 @@ from pallas_flash.core.checks import at_least_float32
 from pallas_flash.core.features.band import Band
 from pallas_flash.core.numerics import gradient
 from pallas_flash.core.numerics.merge import join
-from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Statistics, Wanted
+from pallas_flash.core.problem import (
+    Cotangents,
+    Gradients,
+    Problem,
+    Result,
+    Statistics,
+    Wanted,
+    rounded_result,
+    unrounded,
+)
 from pallas_flash.dispatch import Route
 from pallas_flash.sharding import ring_schedule
 from pallas_flash.sharding.auto import AutoMesh
@@ -116,21 +125,24 @@ class _Device:
 def forward(ring: Ring, rank: Array, problem: Problem, route: Route) -> Result:
     device, dtype = _Device(ring, rank, problem), at_least_float32(problem.query.dtype)
 
-    def attend(part: Problem) -> tuple[Array, Array]:
+    def attend(part: Problem) -> Result:
         output, statistics = passes.Forward(route, AutoMesh(), is_part=True)(part)
-        return output, statistics.log_sum_exp
+        return Result(output, statistics._replace(maximum=None, log_sum=None))
 
-    def skip(part: Problem) -> tuple[Array, Array]:
+    def skip(part: Problem) -> Result:
         output = jnp.zeros(part.output_shape, part.query.dtype)
-        return vary((output, jnp.full(part.score_shape[:-1], -jnp.inf, dtype)), device.axes)
+        rows = jnp.full(part.score_shape[:-1], -jnp.inf, dtype)
+        extras = rows if part.rules.keeps_largest else None, output if part.keeps_remainder else None
+        return vary(Result(output, Statistics(rows, None, None, *extras)), device.axes)
 
     def visit(step: Array, keys: list[_KeyChunk], results: list[Any]) -> list[Any]:
         results = list(results)
         for a, b in device.schedule.pairs:
-            part = device.part(step, (a, b), keys)
+            part, (output, log_sum_exp, largest) = device.part(step, (a, b), keys), results[a]
             # Sums stay outside the branches, where XLA would copy them.
-            output, log_sum_exp = lax.cond(_sees_anything(part), attend, skip, part)
-            results[a] = join((results[a][0], output.astype(dtype)), (results[a][1], log_sum_exp))
+            found = lax.cond(_sees_anything(part), attend, skip, part)
+            joined = join((output, unrounded(found)), (log_sum_exp, found.statistics.log_sum_exp))
+            results[a] = *joined, jax.tree.map(jnp.maximum, largest, found.statistics.largest)
         return results
 
     rows, sinks = problem.score_shape[:-1], problem.rules.sinks
@@ -140,9 +152,13 @@ def forward(ring: Ring, rank: Array, problem: Problem, route: Route) -> Result:
         ring.cut(log_sum_exp, -1), ring_schedule.chunks_of(rank, ring.size, ring.zigzag), strict=True
     )
     alone = [_without_padding(x, problem.rules.band, index) for x, index in chunks]
-    start = list(zip(ring.cut(output, -3), alone, strict=True))
-    outputs, logs = zip(*device.circulate(visit, start), strict=True)
-    return Result(_joined(outputs, problem.query), Statistics(jnp.concatenate(logs, -1)))
+    lowest = [jnp.full_like(x, -jnp.inf) if problem.rules.keeps_largest else None for x in alone]
+    start = list(zip(ring.cut(output, -3), alone, lowest, strict=True))
+    outputs, logs, maxima = zip(*device.circulate(visit, start), strict=True)
+    largest = jnp.concatenate(maxima, -1) if problem.rules.keeps_largest else None
+    return rounded_result(
+        problem, jnp.concatenate(outputs, -3), Statistics(jnp.concatenate(logs, -1), largest=largest)
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("ring", "route", "wanted"))

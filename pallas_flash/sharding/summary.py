@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_flash.core.config import Options
 from pallas_flash.core.problem import Problem
+from pallas_flash.dispatch import Route
 from pallas_flash.sharding import auto, explicit, layouts, replication
 from pallas_flash.sharding.layouts import Split
 
@@ -22,7 +22,7 @@ class Summary(NamedTuple):
         return [f"  {label}: {text}" for label, text in texts.items() if text]
 
 
-def summarize(problem: Problem, split: Split | None, options: Options, inputs: Sequence[Any]) -> Summary:
+def summarize(problem: Problem, split: Split | None, route: Route, inputs: Sequence[Any]) -> Summary:
     """`inputs` are query, key and value as the user gave them, since a trace does not show Auto axes."""
     replicated = replication.on_mixed_mesh(layouts.mesh_of(problem))
     if split is not None:
@@ -36,7 +36,7 @@ def summarize(problem: Problem, split: Split | None, options: Options, inputs: S
     sharded = dataclasses.replace(problem, query=query, key=key, value=value)
     split = auto.find_split(mesh, sharded)
     return _summary(
-        split, sharded, "an Auto mesh has no ring", replication.on_auto_mesh(split, sharded, options)
+        split, sharded, "an Auto mesh has no ring", replication.on_auto_mesh(split, sharded, route)
     )
 
 

@@ -3,7 +3,7 @@
 The forward rule saves the inputs, the output and the row statistics. The backward rule recomputes each tile.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +34,19 @@ def checkpoint_policy(primitive: Any, /, *types: Any, **parameters: Any) -> Any:
     return _SAVES_RESULTS(primitive, *types, **parameters)
 
 
-def attend(problem: Problem, options: Options, placement: Placement) -> tuple[Array, Array]:
-    """Returns the output and the log-sum-exp, `[*batch, N, T]`."""
+class Returned(NamedTuple):
+    """What a caller may see of a `Result`."""
+
+    output: Array
+    log_sum_exp: Array  # `[*batch, N, T]`
+    largest: Array | None
+
+    @classmethod
+    def of(cls, result: Result) -> "Returned":
+        return cls(result.output, result.statistics.log_sum_exp, result.statistics.largest)
+
+
+def attend(problem: Problem, options: Options, placement: Placement) -> Returned:
     problem = vary(problem, varying_axes(problem) | placement.varying_axes())
     run: Any = _attend if options.forward_mode else _attend_in_reverse_mode
     if jax.sharding.get_abstract_mesh().manual_axes:  # Outside `jit`, `shard_map` cannot run these rules.
@@ -43,14 +54,14 @@ def attend(problem: Problem, options: Options, placement: Placement) -> tuple[Ar
     return run(problem, options, placement)
 
 
-def _attend(problem: Problem, options: Options, placement: Placement) -> tuple[Array, Array]:
-    if not (options.returns_residual or options.forward_mode):  # Gradients go through `_forward_rule`.
-        problem = quantization.for_output_alone(problem)
-    result = placement.forward(problem, Route.choose(problem, options).announced())
-    return result.output, result.statistics.log_sum_exp
+def _attend(problem: Problem, options: Options, placement: Placement) -> Returned:
+    if not options.forward_mode:  # Gradients go through `_forward_rule`.
+        problem = problem.with_rules(precise=False)
+        problem = problem if options.returns_residual else quantization.for_output_alone(problem)
+    return Returned.of(placement.forward(problem, Route.choose(problem, options).announced()))
 
 
-def _attend_in_reverse_mode(problem: Problem, options: Options, placement: Placement) -> tuple[Array, Array]:
+def _attend_in_reverse_mode(problem: Problem, options: Options, placement: Placement) -> Returned:
     return _attend_with_rules(reverse_only(problem), options, placement)
 
 
@@ -63,19 +74,21 @@ class Saved:
     wants_sinks: bool = static()
 
 
-def _forward_rule(primals: Any, options: Options, placement: Placement) -> tuple[tuple[Array, Array], Saved]:
+def _forward_rule(primals: Any, options: Options, placement: Placement) -> tuple[Returned, Saved]:
     problem = custom_vjp_primal_tree_values(primals)
     leaves = enumerate(jax.tree.leaves(primals.rules.features))
     wanted = tuple(i for i, x in leaves if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating))
     route = Route.choose(problem, options, wanted).announced()
     result = placement.forward(problem, route)
     wants_sinks = primals.rules.sinks is not None and primals.rules.sinks.perturbed
-    return (result.output, result.statistics.log_sum_exp), Saved(problem, result, route, wanted, wants_sinks)
+    return Returned.of(result), Saved(problem, result, route, wanted, wants_sinks)
 
 
 def _backward_rule(_: Options, placement: Placement, saved: Saved, given: Any) -> tuple[Problem]:
     problem, result = saved.problem, saved.result
-    cotangents = passes.cotangents_from(result, *(None if isinstance(x, SymbolicZero) else x for x in given))
+    cotangents = passes.cotangents_from(
+        result, *(None if isinstance(x, SymbolicZero) else x for x in given[:2])
+    )
     gradients = placement.backward(problem, result, cotangents, saved.route, saved.wanted)
     operands = dict(zip(saved.wanted, gradients.operands, strict=True))
     structure: Any = jax.tree.structure(problem.rules.features)

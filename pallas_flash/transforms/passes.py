@@ -1,6 +1,7 @@
 """The forward and the backward pass: who runs them, and what their derivatives are."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,12 @@ from jax.interpreters import ad
 from pallas_flash.backends.xla import differentiable
 from pallas_flash.core.numerics import quantization
 from pallas_flash.core.numerics.gradient import sink_gradient
-from pallas_flash.core.operands import sum_to_shape
-from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Statistics, Wanted
+from pallas_flash.core.operands import Capture, is_capture, sum_to_shape
+from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Statistics, Tangents, Wanted
 from pallas_flash.dispatch import Route
 from pallas_flash.dispatch.target import Destination
 from pallas_flash.transforms import symbolic
-from pallas_flash.transforms.primitive import Pass, Positions, as_function_of
+from pallas_flash.transforms.primitive import Pass, Positions, Tangent, as_function_of
 
 OUTPUT_NAME, STATISTICS_NAME = "pallas_flash_output", "pallas_flash_statistics"
 
@@ -39,7 +40,7 @@ class Placement:
         """The manual axes along which results differ, even for equal inputs."""
         return frozenset()
 
-    # These two run inside a pass, after every transformation has been applied to it.
+    # These run inside a pass, after every transformation has been applied to it.
 
     def run_forward(self, problem: Problem, route: Route) -> Result:
         return route.forward(problem)
@@ -48,6 +49,11 @@ class Placement:
         self, problem: Problem, result: Result, cotangents: Cotangents, route: Route, wanted: Wanted
     ) -> Gradients:
         return route.backward(problem, result, cotangents, wanted)
+
+    def run_tangent(
+        self, problem: Problem, result: Result, tangents: Tangents, route: Route
+    ) -> tuple[Array, Array]:
+        return route.tangent(problem, result, tangents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +97,9 @@ class Forward(Pass):
     def shareable(self, *arguments: Any) -> list[bool]:
         return _shareable(arguments[0], ())
 
+    def tangent(self, varied: Positions) -> Tangent:
+        return ForwardTangent(self, varied)
+
     def pull_back(self, varied: Positions, arguments: Any, results: Any, cotangents: list[Any]) -> Any:
         """Reverse mode keeps the backend's own backward pass, even if it is reached through `jvp`."""
         [problem] = arguments
@@ -102,6 +111,38 @@ class Forward(Pass):
         gradients = Backward(route, wanted, self.placement)(problem, result, given)
         found = dict(zip(_gradient_positions(problem, wanted), jax.tree.leaves(gradients), strict=True))
         return [found[index] if index in found else sink_gradient(problem, result, given) for index in varied]
+
+
+class ForwardTangent(Tangent):
+    """On the route's kernels, which start from the forward pass's result."""
+
+    of: Forward
+
+    def run(self, *arguments: Any) -> list[Array]:
+        [problem], result, given = arguments
+        tangents = _tangents(problem, dict(zip(self.varied, given, strict=True)))
+        if self.of.route.tangent_refusal(problem, tuple(tangents.operands)):
+            return self.smooth(*arguments)
+        run = functools.partial(self.of.placement.run_tangent, route=self.of.route)
+        if symbolic.is_needed(problem.batch_shape):
+            return list(symbolic.loop(run, problem.batch_shape, problem, result, tangents))
+        return list(run(problem, result, tangents))
+
+    def off_gpu(self) -> Pass:
+        return dataclasses.replace(self, of=self.of.off_gpu())  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedTangent(Pass):
+    """One device's share of a `ForwardTangent`, which has met every transformation by then."""
+
+    route: Route
+
+    def smooth(self, *arguments: Any) -> list[Array]:
+        return list(self.route.tangent(*arguments))
+
+    def shareable(self, *arguments: Any) -> list[bool]:
+        return [False] * len(jax.tree.leaves(arguments))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +220,8 @@ def statistics_from(log_sum_exp: Array, *, apart: bool) -> Statistics:
 def _kept_as(result: Result, *, apart: bool) -> Result:
     if apart == (result.statistics.maximum is not None):
         return result
-    return result._replace(statistics=statistics_from(result.statistics.log_sum_exp, apart=apart))
+    _, maximum, log_sum, *_ = statistics_from(result.statistics.log_sum_exp, apart=apart)
+    return result._replace(statistics=result.statistics._replace(maximum=maximum, log_sum=log_sum))
 
 
 def cotangents_from(result: Result, d_output: Array | None, d_log_sum_exp: Array | None) -> Cotangents:
@@ -197,6 +239,21 @@ def _positions(problem: Problem) -> Any:
     """The problem with each leaf replaced by its position."""
     structure: Any = jax.tree.structure(problem)
     return structure.unflatten(range(structure.num_leaves))
+
+
+def _tangents(problem: Problem, given: dict[int, Array]) -> Tangents:
+    """From the tangents of the problem's leaves, by position."""
+    positions = _positions(problem)
+    leaves = jax.tree.leaves(positions.rules.features, is_leaf=is_capture)
+    operands = {
+        index: Capture(given[at]) if is_capture(leaf) else given[at]
+        for index, (leaf, at) in enumerate(zip(leaves, jax.tree.leaves(leaves), strict=True))
+        if at in given
+    }
+    query, key, value, sinks = map(
+        given.get, (positions.query, positions.key, positions.value, positions.rules.sinks)
+    )
+    return Tangents(query, key, value, operands, sinks)
 
 
 def _gradient_positions(problem: Problem, wanted: Wanted) -> Positions:

@@ -51,6 +51,9 @@ class Pass(abc.ABC):
         """What runs instead, if the program turns out to be compiled for a GPU that it was not traced for."""
         return self
 
+    def tangent(self, varied: Positions) -> "Tangent":
+        return Tangent(self, varied)
+
     def pull_back(self, varied: Positions, arguments: Any, results: Any, cotangents: list[Any]) -> Any:
         """The cotangents of the `varied` leaves. Those given may be `ad.Zero`."""
         return Cotangent(self, varied)(arguments, [ad.instantiate_zeros(x) for x in cotangents])
@@ -223,7 +226,7 @@ def _differentiate(leaves: Any, tangents: Any, *, operation: Pass, inputs: Any, 
     arguments = inputs.unflatten(leaves)
     results = operation(*arguments)
     varied = tuple(i for i, x in enumerate(tangents) if type(x) is not ad.Zero and x.dtype != jax.float0)
-    changes = Tangent(operation, varied)(arguments, results, [tangents[i] for i in varied]) if varied else []
+    changes = operation.tangent(varied)(arguments, results, [tangents[i] for i in varied]) if varied else []
     flat = jax.tree.leaves(results)
     return flat, [*changes, *(ad.Zero(jax.typeof(x).to_tangent_aval()) for x in flat[len(changes) :])]
 
@@ -231,6 +234,8 @@ def _differentiate(leaves: Any, tangents: Any, *, operation: Pass, inputs: Any, 
 def _transpose(cotangents: Any, *leaves: Any, operation: Pass, inputs: Any, **_: Any) -> list[Any]:
     if not isinstance(operation, Tangent):
         raise NotImplementedError("Attention's passes cannot be transposed. Use jax.vjp or jax.jvp instead.")
+    if all(type(x) is ad.Zero for x in cotangents):
+        return [None] * len(leaves)
     arguments, results, tangents = inputs.unflatten(leaves)
     pulled = operation.of.pull_back(operation.varied, arguments, results, list(cotangents))
     linear = [d if ad.is_undefined_primal(x) else None for x, d in zip(tangents, pulled, strict=True)]

@@ -112,7 +112,14 @@ def test_the_call_that_the_bad_ones_start_from_is_good(backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("is_causal", True), ("local_window_size", 3), ("dropout_rate", 0.1)]
+    ("name", "value"),
+    [
+        ("is_causal", True),
+        ("local_window_size", 1.5),
+        ("dropout_rate", 0.1),
+        ("return_max_logit", True),
+        ("precise_backward", True),
+    ],
 )
 def test_traced_static_option(name, value):
     attend = functools.partial(

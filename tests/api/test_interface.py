@@ -32,7 +32,8 @@ ATTENTION_SIGNATURE = (
     "key_value_seq_lengths=None, local_window_size=None, implementation=None, return_residual=False, "
     "query_offset=0, segment_ids=None, logits_soft_cap=None, alibi_slopes=None, sinks=None, "
     "dropout_rate=0.0, dropout_rng=None, broadcast_dropout=False, score_mod=None, mask_mod=None, "
-    "quantization=None, precision=None, deterministic_backward=False, forward_mode=False, config=None)"
+    "quantization=None, precision=None, deterministic_backward=False, forward_mode=False, config=None, "
+    "return_max_logit=False, precise_backward=False)"
 )
 CACHE_FIELDS = "lengths, overflowed=None, key_scale=None, value_scale=None, value_dim=None"
 SIGNATURES = {
@@ -66,7 +67,8 @@ SIGNATURES = {
         "(query, key, value, *, axis_name, order='contiguous', scale=None, is_causal=False, "
         "query_seq_lengths=None, key_value_seq_lengths=None, local_window_size=None, implementation=None, "
         "return_residual=False, query_offset=0, segment_ids=None, logits_soft_cap=None, alibi_slopes=None, "
-        "sinks=None, precision=None, deterministic_backward=False, forward_mode=False, config=None)"
+        "sinks=None, precision=None, deterministic_backward=False, forward_mode=False, config=None, "
+        "return_max_logit=False, precise_backward=False)"
     ),
     "scan_layers": "(layer, carry, caches, xs=None)",
     "segment_ids_from_offsets": "(cumulative_lengths, length)",

@@ -133,17 +133,18 @@ def interpolated(s, b, h, i, j):
     return jnp.interp(s, jnp.array([-9.0, 0.0, 9.0]), jnp.array([-4.0, 0.0, 4.0])) + jnp.ldexp(s, -(j % 3))
 
 
+def stepped(gains, s, b, h, i, j):
+    return s * gains[(s > 0).astype(jnp.int32)]
+
+
 def turned(s, b, h, i, j):
     return (s.astype(jnp.complex64) * jnp.exp(0.1j * (i - j))).real
 
 
 # By what the warning or the error must name.
 PORTABLE_CASES = {
-    "gradient": Case(
-        "learned-table",
-        T=150,
-        score_mod=Partial(relative_position, normal((2, 33), jnp.float32)),
-        wrt=["score_mod"],
+    "indexes by the score itself": Case(
+        "learned-steps", T=150, score_mod=Partial(stepped, normal((2,), jnp.float32)), wrt=["score_mod"]
     ),
     "score_mod uses the operation 'sort'": Case("sort", T=150, score_mod=sorted_noise),
     "score_mod uses .*interp": Case("interpolated", T=70, score_mod=interpolated),
@@ -151,21 +152,9 @@ PORTABLE_CASES = {
 }
 
 
-@quick(xla=["learned-table", "sort", "interpolated"])
+@quick(xla=["learned-steps", "sort", "interpolated"])
 @portable_only
-@over(
-    *PORTABLE_CASES.values(),
-    Case("learned-slopes", N=4, is_causal=True, score_mod=Partial(alibi, slopes()), wrt=["score_mod"]),
-    Case(
-        "learned-vectors-with-lengths",
-        T=140,
-        S=200,
-        score_mod=Partial(token_terms, normal("T", jnp.float32), normal("S", jnp.float32)),
-        query_seq_lengths=int32(100),
-        key_value_seq_lengths=int32(150),
-        wrt=["score_mod"],
-    ),
-)
+@over(*PORTABLE_CASES.values())
 def test_portable_backend_takes_any_function(case, backend):
     harness.check(case, backend)
 

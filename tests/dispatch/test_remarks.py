@@ -51,3 +51,15 @@ def test_a_single_key_is_left_to_xla_unless_kernels_are_named():
     default = explain("sm_90", 64, 3, 1)
     assert (default.implementation, default.refused) == ("xla", {})
     assert explain("sm_90", 64, 3, 1, implementation="pallas").implementation == "hopper"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "expected"),
+    [
+        ("sm_90", {}, "on the tangent kernel"),
+        ("sm_86", {}, "on the tangent kernel"),
+        ("sm_90", {"quantization": pallas_flash.FP8()}, "in plain JAX: its kernels take no FP8"),
+    ],
+)
+def test_forward_mode(architecture, options, expected):
+    assert f"forward mode {expected}" in str(explain(architecture, 1, 256, 256, forward_mode=True, **options))

@@ -37,7 +37,7 @@ class Sharded:
         kind = "Auto" if self.style in ("Auto", "in_shardings") else "Explicit"
         mesh = make_mesh(kind, devices, **self.sizes)
         arguments, (d_output, d_residual) = drawn or self.case.draw()
-        arrays, constants = harness._split(arguments)
+        arrays, constants = harness.split(arguments)
         given = self._reorder(pallas_flash.to_zigzag, (arrays, (d_output, d_residual)))
         specs = {name: self.specs.get(name, SHARED) for name in arrays}
         result_specs = specs["query"], P(*specs["query"][:3])
@@ -109,7 +109,7 @@ class Sharded:
             function = functools.partial(pallas_flash.ring_attention, axis_name="sequence", order=self.style)
 
         def attend(arrays):
-            options = {name: harness._as_closure(x) for name, x in (arrays | constants).items()}
+            options = {name: harness.as_closure(x) for name, x in (arrays | constants).items()}
             return function(**options)
 
         if self.style in ("Explicit", "Auto", "in_shardings"):

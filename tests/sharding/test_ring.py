@@ -32,6 +32,15 @@ RINGS = {
         small("cross", S=80, is_causal=True, query_offset=int32(32, -5), key_value_seq_lengths=int32(80, 13)),
         "contiguous",
     ),
+    "traced-window-and-cap": over_sequence(
+        small(
+            "traced",
+            local_window_size=(np.array(8, np.int32), 0),
+            logits_soft_cap=np.array(1.5, np.float32),
+            wrt=("logits_soft_cap",),
+        ),
+        "zigzag",
+    ),
     "explicit-three-axes": over_sequence(
         small("three", is_causal=True, segment_ids=documents(3)), "Explicit", ALL_THREE
     ),

@@ -11,11 +11,12 @@ import pallas_flash
 from tests.support import reference
 
 # Options that choose how a result is computed or returned, and so mean nothing to the reference.
-_LIBRARY_OPTIONS = (
+LIBRARY_OPTIONS = (
     "broadcast_dropout",
     "config",
     "deterministic_backward",
     "dropout_rng",
+    "precise_backward",
     "precision",
     "return_residual",
 )
@@ -55,7 +56,7 @@ def run(attend, arguments, cotangents, wrt, repeats=1, optimize=False):
     On a CPU, small cases skip LLVM's optimisations. `optimize` keeps them, for tests of extreme values, on
     which a fused multiply-add can change the answer.
     """
-    traced, constants = _split(arguments)
+    traced, constants = split(arguments)
     is_quick = jax.default_backend() == "cpu" and not optimize
     compiler_options = _quick_compilation(arguments["query"], arguments["key"]) if is_quick else None
 
@@ -73,7 +74,7 @@ def run(attend, arguments, cotangents, wrt, repeats=1, optimize=False):
 
 def run_forward(attend, arguments, repeats=1):
     """The output of a call that is not differentiated, for each repeat."""
-    traced, constants = _split(arguments)
+    traced, constants = split(arguments)
     step = jax.jit(lambda traced: attend(**traced, **constants))
     return [jax.device_get(step(traced)) for _ in range(repeats)]
 
@@ -93,10 +94,10 @@ class Expectation:
             cotangents = (cotangents[0], np.zeros(cotangents[0].shape[:-1], wide))
 
         number_format = self._plain_format(arguments, backend)
-        definition = {name: value for name, value in arguments.items() if name not in _LIBRARY_OPTIONS}
+        definition = {name: value for name, value in arguments.items() if name not in LIBRARY_OPTIONS}
         if arguments.get("dropout_rate"):
             definition["dropout_keep"] = dropout_pattern_of(arguments)
-        traced, constants = _split(definition)
+        traced, constants = split(definition)
         widen = lambda x: x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x
         traced, cotangents = jax.tree.map(widen, (traced, cotangents))
 
@@ -146,7 +147,7 @@ def dropout_pattern(attend, batch, heads, queries, keys, dtype=jnp.float32, **op
     query = np.zeros((*batch, queries, heads, 64), dtype)
     key = np.zeros((*batch, keys, heads, 64), dtype)
     value = np.broadcast_to(np.eye(keys, dtype=dtype)[:, None], (*batch, keys, heads, keys))
-    traced, constants = _split(options)
+    traced, constants = split(options)
     compiler_options = _quick_compilation(query, key) if jax.default_backend() == "cpu" else None
     weigh = jax.jit(functools.partial(attend, **constants), compiler_options=compiler_options)
     weights = weigh(query, key, value, **traced)
@@ -175,7 +176,7 @@ def dropout_pattern_of(arguments):
         return dropout_pattern(attend, batch, heads, queries, arguments["key"].shape[-3], **options)
 
 
-def _split(arguments):
+def split(arguments):
     """Separates the arguments that hold arrays from the constants."""
 
     def holds_arrays(value):
@@ -188,7 +189,7 @@ def _split(arguments):
 
 def _differentiate(attend, arguments, cotangents, wrt):
     def forward(variables):
-        options = {name: _as_closure(value) for name, value in (arguments | variables).items()}
+        options = {name: as_closure(value) for name, value in (arguments | variables).items()}
         result = attend(options.pop("query"), options.pop("key"), options.pop("value"), **options)
         return result if isinstance(result, tuple) else (result,)
 
@@ -197,7 +198,7 @@ def _differentiate(attend, arguments, cotangents, wrt):
     return dict(zip(("output", "residual"), outputs, strict=False)) | dict(_named_gradients(gradients))
 
 
-def _as_closure(value):
+def as_closure(value):
     """Hides the arrays of a `Partial` in an ordinary closure, which is what users write."""
     return (lambda *args: value(*args)) if isinstance(value, jax.tree_util.Partial) else value
 

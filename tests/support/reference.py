@@ -16,7 +16,7 @@ import numpy as np
 TF32 = "tf32"
 
 
-def _round(x, number_format):
+def round_to(x, number_format):
     if number_format == TF32:
         return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
     return x.astype(number_format).astype(x.dtype)
@@ -25,7 +25,7 @@ def _round(x, number_format):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _round_passes(x, enabled, forward_format, backward_format):
     """Rounds a value to one format and its cotangent to another; None leaves that pass alone."""
-    return x if forward_format is None else jnp.where(enabled, _round(x, forward_format), x)
+    return x if forward_format is None else jnp.where(enabled, round_to(x, forward_format), x)
 
 
 _round_passes.defvjp(
@@ -79,7 +79,9 @@ def visibility(
     if is_causal:
         conditions.append(j <= i)
     if local_window_size is not None:
-        left, right = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
+        left, right = (
+            local_window_size if isinstance(local_window_size, tuple | list) else (local_window_size,) * 2
+        )
         if left is not None:
             conditions.append(i - j <= left)
         if right is not None:
@@ -111,9 +113,10 @@ def attention(
     dropout_rate=0.0,
     dropout_keep=None,
     rounding=EXACT,
+    return_max_logit=False,
     **masks,
 ):
-    """Returns the output and the log-sum-exp, in float32 (float64 for float64 inputs).
+    """Returns the output, the log-sum-exp and any largest scores, in float32 (float64 for float64 inputs).
 
     `masks` are the arguments of `visibility`. `dropout_keep` says which weights survive dropout.
     """
@@ -127,7 +130,8 @@ def attention(
     scores = rounding.matmul("...tnh,...snh->...nts", query.astype(dtype), key)
     scores *= head_dim**-0.5 if scale is None else scale
     if logits_soft_cap is not None:
-        scores = logits_soft_cap * jnp.tanh(scores / logits_soft_cap)
+        cap = jnp.where(jnp.isinf(logits_soft_cap), 1, logits_soft_cap).astype(dtype)
+        scores = jnp.where(jnp.isinf(logits_soft_cap), scores, cap * jnp.tanh(scores / cap))
     if bias is not None:
         scores += bias.astype(dtype)
     if alibi_slopes is not None:
@@ -136,6 +140,7 @@ def attention(
         scores = score_mod(scores, b, h, i, j)
     visible = visibility(batch, heads, queries, keys, query_offset=query_offset, **masks)
     scores = jnp.where(visible, scores, -jnp.inf)
+    largest = [jnp.swapaxes(scores.max(-1), -1, -2)] if return_max_logit else []
 
     # A sink is one more column of the softmax, which has no value. Padding rows do not see it.
     sink = jnp.full((heads,), -jnp.inf) if sinks is None else sinks.astype(dtype)
@@ -147,7 +152,7 @@ def attention(
     if dropout_keep is not None:
         weights = jnp.where(dropout_keep, weights / (1 - dropout_rate), 0)
     output = rounding.matmul("...nts,...snh->...tnh", weights, value)
-    return output, jnp.swapaxes(log_sum_exp, -1, -2)
+    return output, jnp.swapaxes(log_sum_exp, -1, -2), *largest
 
 
 def _per_sequence(values):

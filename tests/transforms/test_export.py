@@ -169,10 +169,13 @@ class TestTracedForTheCpu:
 
     def test_both_passes_fall_back_if_only_the_backward_pass_must(self, gpu):
         def loss(table, x):
-            return dot_product_attention(x, x, x, score_mod=lambda s, b, h, i, j: s + table[j]).sum()
+            score_mod = lambda s, b, h, i, j: s + table[s.astype(jnp.int32)]
+            return dot_product_attention(x, x, x, score_mod=score_mod).sum()
 
         step = jax.jit(jax.value_and_grad(loss))
-        with pytest.warns(FallbackWarning, match="no gradient for an array that score_mod closes over"):
+        with pytest.warns(
+            FallbackWarning, match="no gradient for an array that score_mod indexes by the score"
+        ):
             assert not kernels_in(step.lower(shape(128), shape(1, 128, 1, 64, sharding=gpu)))
 
     @pytest.mark.parametrize("kind", ["export", "config", "several"])

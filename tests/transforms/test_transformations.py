@@ -54,7 +54,7 @@ def as_function(case, function, **options):
     arguments, _ = case.draw()
 
     def call(variables):
-        given = {name: harness._as_closure(x) for name, x in (arguments | variables).items()}
+        given = {name: harness.as_closure(x) for name, x in (arguments | variables).items()}
         return function(**given, **options)
 
     return call, {name: arguments[name] for name in case.wrt}

@@ -14,7 +14,7 @@ from pallas_flash.core.config import Options, Target
 from pallas_flash.core.features.scores import Scores
 from pallas_flash.core.numerics import quantization
 from pallas_flash.core.numerics.softmax import OnlineSoftmax, Running
-from pallas_flash.core.problem import Problem, Result, Statistics, without_padding
+from pallas_flash.core.problem import Problem, Result, Statistics, rounded_result, without_padding
 
 
 class ArrayRows:
@@ -37,11 +37,12 @@ def forward(problem: Problem, options: Options) -> Result:
     assert config.block_q is not None and config.block_kv is not None
     tile = config.block_q, config.block_kv
     heads = heads_at_once(problem, target, step_scores(problem.query.dtype), *tile)
-    return in_parts(lambda part, _: (_forward(part, tile, target), ()), problem, (), heads)[0]
+    result = in_parts(lambda part, _: (_forward(part, tile, target), ()), problem, (), heads)[0]
+    return rounded_result(problem, *result)
 
 
 def _forward(problem: Problem, tile: tuple[int, int], target: Target) -> Result:
-    dtype, descales = problem.output_dtype, None
+    dtype, descales = jnp.float32 if problem.keeps_remainder else problem.output_dtype, None
     if problem.rules.quantization is not None:
         problem, descales = _quantized(problem)
     blocks = Blocks.of(problem, *tile, target)
@@ -59,7 +60,7 @@ def _forward(problem: Problem, tile: tuple[int, int], target: Target) -> Result:
 
     output = jnp.zeros(problem.output_shape, dtype)
     rows = jnp.zeros(problem.score_shape[:-1], at_least_float32(output.dtype))
-    statistics = Statistics(rows, rows, rows) if problem.rules.unbounded else Statistics(rows)
+    statistics = Statistics.declare(rows, problem.rules)
     output, statistics = for_each(queries.num_blocks, write_block, Result(output, statistics))
     return Result(output, without_padding(statistics, problem.rules))
 

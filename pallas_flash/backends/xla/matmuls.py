@@ -31,12 +31,16 @@ class Matmuls:
         return cls(dtype if is_narrow else at_least_float32(dtype), precision)
 
     def for_weights(self, rules: Rules) -> Self:
-        """Wide, if a slope, scale or table may be trained.
+        """Wide, if the backward pass is to be precise, or a slope, scale or table may be trained.
 
         Such a gradient sums terms that nearly cancel along each row, so it magnifies the output's error.
         """
         operands = jax.tree.leaves([feature for feature in rules.features if not isinstance(feature, Bias)])
         may_be_trained = any(jnp.issubdtype(x.dtype, jnp.floating) for x in operands)
+        if (
+            rules.precise and jnp.dtype(self.dtype).itemsize == 2
+        ):  # A GPU's default would still round them to 10 bits.
+            return dataclasses.replace(self, dtype=jnp.dtype(jnp.float32), precision=lax.Precision.HIGHEST)
         return dataclasses.replace(self, dtype=at_least_float32(self.dtype)) if may_be_trained else self
 
     def between(self, queries: Array, keys: Array) -> Array:

@@ -25,6 +25,18 @@ class Band:
     right: int | None = static()
     num_queries: int = static()
     num_keys: int = static()
+    # Where a side is traced, `left` or `right` is only what is known of it while tracing: it is no wider.
+    traced_left: Array | None = None
+    traced_right: Array | None = None
+
+    @property
+    def sides(self) -> tuple[Index | None, Index | None]:
+        left = self.left if self.traced_left is None else self.traced_left
+        return left, self.right if self.traced_right is None else self.traced_right
+
+    @property
+    def has_traced_side(self) -> bool:
+        return self.traced_left is not None or self.traced_right is not None
 
     @property
     def query_limit(self) -> Index:
@@ -37,16 +49,18 @@ class Band:
     @property
     def is_open(self) -> bool:
         """Whether every query sees every key."""
-        return all(x is None for x in (self.left, self.right, self.query_lengths, self.key_lengths))
+        return all(x is None for x in (*self.sides, self.query_lengths, self.key_lengths))
 
     @property
     def has_edge(self) -> bool:
-        return self.left is not None or self.right is not None
+        return any(side is not None for side in self.sides)
 
     @property
     def shows_each_query_a_key(self) -> bool:
         """Whatever the values of its arrays."""
-        if any(x is not None for x in (self.offset, self.query_lengths, self.key_lengths)):
+        if self.has_traced_side or any(
+            x is not None for x in (self.offset, self.query_lengths, self.key_lengths)
+        ):
             return False
         reaches_back = self.left is None or self.left >= max(self.num_queries - self.num_keys, 0)
         return reaches_back and (self.right or 0) >= 0
@@ -75,11 +89,11 @@ class Band:
         """None if all is visible. `overhangs` says whether the tile may reach past the last query and key."""
         queries, keys = tile.positions()
         ahead, diagonal = keys.offsets - queries.offsets, queries.origin + self._shift - keys.origin
-        conditions = []
-        if self.left is not None:
-            conditions.append(ahead >= diagonal - self.left)
-        if self.right is not None:
-            conditions.append(ahead <= diagonal + self.right)
+        conditions, (left, right) = [], self.sides
+        if left is not None:
+            conditions.append(ahead >= diagonal - left)
+        if right is not None:
+            conditions.append(ahead <= diagonal + right)
         if overhangs[0] or self.query_lengths is not None:
             conditions.append(queries.offsets < self.query_limit - queries.origin)
         if overhangs[1] or self.key_lengths is not None:
@@ -89,25 +103,27 @@ class Band:
     def covers(self, query_start: Index, query_stop: Index, key_start: Index, key_stop: Index) -> Array:
         """Whether each of these queries sees each of these keys."""
         covered = jnp.logical_and(query_stop <= self.query_limit, key_stop <= self.key_limit)
-        if self.left is not None:
+        left, right = self.sides
+        if left is not None:
             covered &= key_start >= self.first_common_key(query_stop)
-        if self.right is not None:
-            covered &= key_stop - 1 <= query_start + self._shift + self.right
+        if right is not None:
+            covered &= key_stop - 1 <= query_start + self._shift + right
         return covered
 
     def first_common_key(self, query_stop: Index) -> Index:
         """Any key before this one is too far left for some query before `query_stop`. It may be negative."""
-        return 0 if self.left is None else query_stop - 1 + self._shift - self.left
+        left, _ = self.sides
+        return 0 if left is None else query_stop - 1 + self._shift - left
 
     def key_span(self, query_start: Index, query_stop: Index) -> tuple[Array, Array]:
         """The keys that any of these queries sees."""
         stop = jnp.minimum(query_stop, self.query_limit)
-        return _reach(query_start + self._shift, stop + self._shift, self.left, self.right, self.key_limit)
+        return _reach(query_start + self._shift, stop + self._shift, *self.sides, self.key_limit)
 
     def query_span(self, key_start: Index, key_stop: Index) -> tuple[Array, Array]:
         """The queries that see any of these keys."""
         stop = jnp.minimum(key_stop, self.key_limit)
-        return _reach(key_start - self._shift, stop - self._shift, self.right, self.left, self.query_limit)
+        return _reach(key_start - self._shift, stop - self._shift, *self.sides[::-1], self.query_limit)
 
     @property
     def _shift(self) -> Index:
@@ -119,11 +135,13 @@ def _within(lengths: Array | None, size: int) -> Index:
 
 
 def _reach(
-    start: Index, stop: Index, before: int | None, after: int | None, limit: Index
+    start: Index, stop: Index, before: Index | None, after: Index | None, limit: Index
 ) -> tuple[Array, Array]:
     """Widens a span by `before` and `after`, and cuts it to `[0, limit)`."""
     first = jnp.int32(0) if before is None else jnp.maximum(start - before, 0)
     last = limit if after is None else jnp.maximum(jnp.minimum(stop + after, limit), 0)
-    if before is not None and after is not None and before + after < 0:
-        last = 0
+    if isinstance(before, int) and isinstance(after, int):
+        last = 0 if before + after < 0 else last
+    elif before is not None and after is not None:
+        last = jnp.where(before + after < 0, 0, last)
     return first, jnp.where(start < stop, jnp.int32(last), jnp.int32(0))

@@ -6,7 +6,7 @@ invisible to `custom_vjp`, to `vmap` and to the kernels.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jax.extend import core as jax_core
 from jax.interpreters import partial_eval
 
 from pallas_flash.core import checks
-from pallas_flash.core.operands import Capture, pytree, static
+from pallas_flash.core.operands import Capture, pytree, static, with_leaves
 
 type Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -32,7 +32,7 @@ class Program:
 
     def __init__(self, jaxpr: jax_core.Jaxpr, num_captures: int, source: object) -> None:
         self.jaxpr, self.num_captures, self.source = jaxpr, num_captures, source
-        self._has_x64 = jax.enable_x64.value
+        self.has_x64 = jax.enable_x64.value
 
     @functools.cached_property
     def _key(self) -> tuple[Any, ...]:
@@ -69,10 +69,29 @@ class Program:
     @functools.cached_property
     def derivative(self) -> "Program":
         """The derivative by the first scalar argument."""
-        with jax.enable_x64(self._has_x64):  # Kernels ask for it while they are traced in 32 bits.
-            traced = jax.make_jaxpr(jax.grad(self, argnums=self.num_captures))(*self.inputs)
-        jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)
-        return Program(jaxpr, self.num_captures, self.source)
+        return self._traced(jax.grad(self, argnums=self.num_captures), self.inputs, self.num_captures)
+
+    def tangent(self, numbers: tuple[int, ...]) -> "Program":
+        """The derivative along tangents of these captures, which it takes after its own."""
+        inputs, first, stop = self.inputs, self.num_captures, self.num_captures + len(numbers)
+
+        def along(*values: Array) -> Array:
+            own = *values[:first], *values[stop:]
+            varied = lambda *changed: self(*with_leaves(own, dict(zip(numbers, changed, strict=True))))
+            return jax.jvp(varied, tuple(own[n] for n in numbers), values[first:stop])[1]
+
+        return self._traced(along, [*inputs[:first], *(inputs[n] for n in numbers), *inputs[first:]], stop)
+
+    def with_jaxpr(self, jaxpr: jax_core.Jaxpr, num_captures: int) -> "Program":
+        with jax.enable_x64(self.has_x64):
+            return Program(jaxpr, num_captures, self.source)
+
+    def _traced(self, function: Callable[..., Array], inputs: Sequence[Any], num_captures: int) -> "Program":
+        with jax.enable_x64(self.has_x64):  # Kernels ask for it while they are traced in 32 bits.
+            traced = jax.make_jaxpr(function)(*inputs)
+        return self.with_jaxpr(
+            partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)[0], num_captures
+        )
 
 
 @pytree
@@ -80,6 +99,12 @@ class UserFunction:
     captures: tuple[Capture, ...]
     program: Program = static()
     name: str = static()
+
+    def along(self, tangents: Mapping[int, Capture]) -> "UserFunction":
+        """The derivative along tangents of some captures, by their number."""
+        return UserFunction(
+            (*self.captures, *tangents.values()), self.program.tangent(tuple(tangents)), self.name
+        )
 
     def broadcast(self, rank: int, *arguments: Array) -> Array:
         """Evaluates the function over arguments of `rank` axes that broadcast against each other."""

@@ -1,11 +1,13 @@
 """The features that change scores. Each is an elementwise function; the backward pass takes its `jax.vjp`."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_flash.core import checks
@@ -17,6 +19,10 @@ from pallas_flash.core.tile import Tile
 
 type Factor = Array | float
 
+_NO_CAP = 2.0**36  # Stands for an infinite one: it changes no score that the softmax can take.
+_TANH_SERIES: Any = 1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925  # Of `tanh(u) / u`, in u².
+_SERIES_LIMIT = 0.35  # Up to this u, the series is as good as float32.
+
 
 class Scores(NamedTuple):
     """The scores `values * factor`, for a positive factor.
@@ -27,6 +33,8 @@ class Scores(NamedTuple):
     values: Array
     factor: Factor
     drop: Callable[[Array], Array] = lambda weights: weights  # For the weights that they become.
+    weight_dtype: Any = None  # If given, the softmax rounds the weights to it before it sums them.
+    keeps_largest: bool = False  # Whether each row's true maximum is asked for.
 
     def multiplied(self) -> Array:
         is_one = isinstance(self.factor, float) and self.factor == 1
@@ -41,6 +49,10 @@ class ScoreFeature(Feature, abc.ABC):
     @abc.abstractmethod
     def apply(self, scores: Scores, tile: Tile) -> Array:
         """The new scores, divided by `factor`. The feature's operands have been read on `tile`."""
+
+    def trained(self, scores: Scores, tile: Tile, factor: Factor) -> Array:
+        """`apply`, where operands are differentiated. `factor` is the feature's own, held constant."""
+        return self.apply(scores, tile)
 
     def factor(self, before: Factor) -> Factor:
         return 1.0
@@ -71,22 +83,51 @@ class Rescale(ScoreFeature):
 
 @pytree
 class SoftCap(ScoreFeature):
-    cap: float = static()
+    known: float | None = static()
+    traced: Array | None = None
     argument = "logits_soft_cap"
     fits_a_ring = True
 
     @classmethod
     def read(cls, given: Any, call: Reader) -> Iterator[Self]:
-        cap = checks.as_number("logits_soft_cap", given)
-        if not 0 < cap < math.inf:
-            raise ValueError(f"logits_soft_cap must be positive and finite, or None, got {cap}")
-        yield cls(cap)
+        if not checks.is_number(given):
+            yield cls(None, _traced_cap(given, call))
+        elif not given > 0:
+            raise ValueError(f"logits_soft_cap must be positive, or None, got {given}")
+        elif given < math.inf:
+            yield cls(float(given))
+
+    @property
+    def cap(self) -> Any:
+        return self.known if self.traced is None else self.traced
 
     def apply(self, scores: Scores, tile: Tile) -> Array:
         return jnp.tanh(scores.values * (scores.factor / self.cap))
 
+    def trained(self, scores: Scores, tile: Tile, factor: Factor) -> Array:
+        """For small u the derivative by the cap, `tanh(u) - u tanh'(u)`, would be lost in tanh's error."""
+        if self.traced is None:
+            return self.apply(scores, tile)
+        plain = scores.multiplied()
+        ratio = plain * (1 / self.traced)
+        is_small = jnp.abs(ratio) < _SERIES_LIMIT
+        square = jnp.where(is_small, ratio * ratio, 0)
+        series = functools.reduce(lambda total, term: total * square + term, _TANH_SERIES[::-1])
+        return jnp.where(is_small, plain * series, self.traced * jnp.tanh(ratio)) * (1 / factor)
+
     def factor(self, before: Factor) -> Factor:
         return self.cap
+
+
+def _traced_cap(given: Any, call: Reader) -> Array:
+    """One that turns out not to be positive makes every score NaN."""
+    cap = checks.as_array("logits_soft_cap", given, jnp.floating, jnp.integer)
+    if cap.shape != ():
+        raise ValueError(f"logits_soft_cap must be a scalar, got shape {cap.shape}")
+    if checks.is_readable(given) and not float(np.asarray(given)) > 0:
+        raise ValueError(f"logits_soft_cap must be positive, or None, got {given}")
+    cap = cap.astype(call.dtype)
+    return jnp.where(cap > 0, jnp.minimum(cap, _NO_CAP), jnp.nan).reshape((1,) * len(call.shape))
 
 
 @pytree
@@ -143,3 +184,7 @@ class ScoreFunction(ScoreFeature):
 
     def apply(self, scores: Scores, tile: Tile) -> Array:
         return tile.call(self.function, scores.multiplied(), *self.coordinates.of(tile))
+
+    def with_its_reads(self, tile: Tile) -> UserFunction:
+        """The function, in a form that reads its captures itself, and so has derivatives by them."""
+        return self.function

@@ -15,7 +15,7 @@ from jax import Array, lax
 from pallas_flash.core.features.scores import Scores
 from pallas_flash.core.numerics.softmax import LOG2E, Rows, power_of_two
 from pallas_flash.core.operands import sum_to_shape, with_leaves
-from pallas_flash.core.problem import Cotangents, Problem, Result, Rules, Wanted
+from pallas_flash.core.problem import Cotangents, Problem, Result, Rules, Wanted, unrounded
 from pallas_flash.core.tile import Tile
 
 type Hide = Callable[[Any], Any]  # Zeroes the masked places of arrays on a tile.
@@ -30,15 +30,19 @@ class RowTerms(NamedTuple):
     maximum: Array | None
 
 
-def row_terms(problem: Problem, result: Result, cotangents: Cotangents) -> RowTerms:
+def softmax_terms(problem: Problem, result: Result) -> RowTerms:
+    """Without `delta`."""
     statistics = result.statistics
     log_sum = statistics.log_sum_exp if statistics.log_sum is None else statistics.log_sum
     is_empty, maximum = log_sum == -jnp.inf, statistics.maximum
     if maximum is not None:
         descale = jnp.asarray(power_of_two(problem.rules.factors[-1]), maximum.dtype)
         maximum /= descale[..., 0] if descale.ndim else descale
-    delta = jnp.where(statistics.log_sum_exp == -jnp.inf, 0, _delta(result, cotangents))
-    return RowTerms(jnp.where(is_empty, jnp.inf, log_sum * LOG2E), delta, maximum)
+    return RowTerms(jnp.where(is_empty, jnp.inf, log_sum * LOG2E), None, maximum)
+
+
+def row_terms(problem: Problem, result: Result, cotangents: Cotangents) -> RowTerms:
+    return softmax_terms(problem, result)._replace(delta=_delta(result, cotangents))
 
 
 def without_output(terms: RowTerms, result: Result, cotangents: Cotangents) -> RowTerms:
@@ -49,14 +53,16 @@ def without_output(terms: RowTerms, result: Result, cotangents: Cotangents) -> R
     return terms._replace(delta=jnp.where(is_empty, 0, -cotangents.log_sum_exp))
 
 
-def sink_gradient(problem: Problem, result: Result, cotangents: Cotangents) -> Array:
-    """A sink is a key whose value is zero, so `dS = -P delta`."""
+def sink_weights(problem: Problem, result: Result) -> Array:
     sinks, log_sum_exp = problem.rules.sinks, result.statistics.log_sum_exp
     assert sinks is not None
-    is_empty = log_sum_exp == -jnp.inf
-    weights = jnp.exp(jnp.where(is_empty, -jnp.inf, sinks[..., 0] - log_sum_exp))
-    delta = jnp.where(is_empty, 0, _delta(result, cotangents))
-    return sum_to_shape(-(weights * delta)[..., None], sinks.shape)
+    return jnp.exp(jnp.where(log_sum_exp == -jnp.inf, -jnp.inf, sinks[..., 0] - log_sum_exp))
+
+
+def sink_gradient(problem: Problem, result: Result, cotangents: Cotangents) -> Array:
+    """A sink is a key whose value is zero, so `dS = -P delta`."""
+    d_scores = -sink_weights(problem, result) * _delta(result, cotangents)
+    return sum_to_shape(d_scores[..., None], jnp.shape(problem.rules.sinks))  # type: ignore[arg-type]
 
 
 class TileGradient(NamedTuple):
@@ -86,14 +92,17 @@ class Recomputed(NamedTuple):
             delta = jnp.where(total == 0, 0, delta / total)
         return rows.spread(delta, d_weights)
 
-    def gradient(self, d_weights: Array, delta: Array) -> TileGradient:
-        """The mask comes last, so nothing that a feature makes of a hidden score survives."""
+    def through_softmax(self, d_weights: Array, delta: Array) -> tuple[Array, Array]:
+        """The weights after dropout, and the cotangent of the last feature's scores. Neither is masked."""
         weights, dropout = self.weights, self.tile.read(self.rules.dropout)
         if dropout is None:
-            d_scores = weights * (d_weights - delta)
-        else:
-            weights = jnp.where(dropout.keeps(), weights, 0)
-            d_scores = weights * (d_weights * dropout.gain) - self.weights * delta
+            return weights, weights * (d_weights - delta)
+        weights = jnp.where(dropout.keeps(), weights, 0)
+        return weights, weights * (d_weights * dropout.gain) - self.weights * delta
+
+    def gradient(self, d_weights: Array, delta: Array) -> TileGradient:
+        """The mask comes last, so nothing that a feature makes of a hidden score survives."""
+        weights, d_scores = self.through_softmax(d_weights, delta)
         d_products, d_operands = self.through_features(d_scores)
         return TileGradient(*self.hide((weights, d_products)), d_operands)  # type: ignore[call-arg]
 
@@ -104,11 +113,18 @@ def recompute(
     """Recomputes a tile's weights from its products of queries and keys."""
     # An operand's gradient sums over scores, where a NaN in a hidden one's value or slope would spread.
     guard = hide if wanted else lambda x: x
-    (values, factor, _), through_features = _differentiate_features(rules, products, tile, wanted, guard)
+    scores, through_features = _differentiate_features(rules, products, tile, wanted, guard)
+    return Recomputed(
+        rules, tile, hide, recomputed_weights(rules, scores, log2_sum, maximum), through_features
+    )
+
+
+def recomputed_weights(rules: Rules, scores: Scores, log2_sum: Array, maximum: Any) -> Array:
+    values, factor = scores.values, scores.factor
     exponents = (values if maximum is None else values - maximum) * (factor * LOG2E) - log2_sum
     if rules.quantization is not None:  # FP8 matmuls sum with fewer bits, which shows in very large scores.
         exponents = jnp.minimum(exponents, 0)
-    return Recomputed(rules, tile, hide, jnp.exp2(exponents), through_features)
+    return jnp.exp2(exponents)
 
 
 def _differentiate_features(
@@ -121,8 +137,9 @@ def _differentiate_features(
     operands = tuple(jax.tree.leaves(on_tile)[index].astype(values.dtype) for index in wanted)
 
     def apply(number: int, values: Array, operands: tuple[Array, ...]) -> Array:
-        features = with_leaves(on_tile, dict(zip(wanted, operands, strict=True)))
-        return features[number].apply(Scores(values, factors[number]), tile)
+        feature = with_leaves(on_tile, dict(zip(wanted, operands, strict=True)))[number]
+        scores = Scores(values, factors[number])
+        return feature.trained(scores, tile, factors[number + 1]) if wanted else feature.apply(scores, tile)
 
     for number in range(len(on_tile)):
         values, vjp = jax.vjp(functools.partial(apply, number), guard(values) if vjps else values, operands)
@@ -140,7 +157,8 @@ def _differentiate_features(
 
 def _delta(result: Result, cotangents: Cotangents) -> Array:
     dtype = result.statistics.log_sum_exp.dtype
-    delta = (result.output.astype(dtype) * cotangents.output.astype(dtype)).sum(-1)
+    delta = (unrounded(result) * cotangents.output.astype(dtype)).sum(-1)
     # Without the barrier, XLA fuses this sum into whatever uses it, where it runs six times slower.
     delta = lax.optimization_barrier(delta).mT
-    return delta if cotangents.log_sum_exp is None else delta - cotangents.log_sum_exp
+    delta = delta if cotangents.log_sum_exp is None else delta - cotangents.log_sum_exp
+    return jnp.where(result.statistics.log_sum_exp == -jnp.inf, 0, delta)

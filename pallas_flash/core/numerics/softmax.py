@@ -42,6 +42,11 @@ class SummedRows:
 class Running(NamedTuple):
     maximum: Array
     total: Array
+    largest: Array | None = None  # The true maximum, where that is asked for and `maximum` may lag.
+
+    @property
+    def true_maximum(self) -> Array:
+        return self.maximum if self.largest is None else self.largest
 
 
 class OnlineSoftmax(NamedTuple):
@@ -60,19 +65,21 @@ class OnlineSoftmax(NamedTuple):
         """Returns the state after a row's first block, and that block's weights."""
         # Starting from the lowest float rather than -inf keeps `-inf - -inf` out of rows that see nothing.
         maximum = jnp.maximum(self._row_max(scores), jnp.finfo(scores.values.dtype).min)
-        weights = self._weights(scores, maximum)
-        return Running(maximum, self.rows.partial_sum(weights)), scores.drop(weights)
+        weights, summed = _rounded(self._weights(scores, maximum), scores)
+        largest = maximum if scores.keeps_largest and self.slack else None
+        return Running(maximum, self.rows.partial_sum(summed), largest), scores.drop(weights)
 
     def update(self, state: Running, scores: Scores) -> tuple[Running, Array, Array]:
         """Returns the new state, the block's weights, and the factor that rescales earlier blocks."""
         to_log2 = scores.factor * LOG2E if self.unbounded else 1.0
-        maximum = jnp.maximum(state.maximum, self._row_max(scores))
-        if self.slack:
+        maximum = jnp.maximum(state.true_maximum, self._row_max(scores))
+        largest = None if state.largest is None else maximum
+        if self.slack and (largest is not None or not scores.keeps_largest):
             maximum = jnp.where((maximum - state.maximum) * to_log2 <= self.slack, state.maximum, maximum)
         rescale = jnp.exp2((state.maximum - maximum) * to_log2)
-        weights = self._weights(scores, maximum)
-        total = state.total * self.rows.spread(rescale, state.total) + self.rows.partial_sum(weights)
-        return Running(maximum, total), scores.drop(weights), rescale
+        weights, summed = _rounded(self._weights(scores, maximum), scores)
+        total = state.total * self.rows.spread(rescale, state.total) + self.rows.partial_sum(summed)
+        return Running(maximum, total, largest), scores.drop(weights), rescale
 
     def finish(self, state: Running, rules: Rules) -> tuple[Array, Statistics]:
         """Returns the factor that gives each row its output, and the statistics to save."""
@@ -90,7 +97,11 @@ class OnlineSoftmax(NamedTuple):
             if self.unbounded
             else ()
         )
-        return jnp.where(is_empty, 0, 1 / total) * rules.output_factor, Statistics(log_sum_exp, *apart)
+        statistics = Statistics(log_sum_exp, *apart)
+        if rules.keeps_largest:
+            largest = state.true_maximum * (factor if self.unbounded else 1 / LOG2E)
+            statistics = statistics._replace(largest=jnp.where(is_empty, -jnp.inf, largest))
+        return jnp.where(is_empty, 0, 1 / total) * rules.output_factor, statistics
 
     def _row_max(self, scores: Scores) -> Array:
         maximum = self.rows.max(scores.values)
@@ -113,6 +124,14 @@ class OnlineSoftmax(NamedTuple):
         head = lax.slice(exponents, (0, 0), (len(exponents), split))
         tail = lax.slice(exponents, (0, split), exponents.shape)
         return jnp.concatenate([polynomial_exp2(head), jnp.exp2(tail)], axis=-1)
+
+
+def _rounded(weights: Array, scores: Scores) -> tuple[Array, Array]:
+    """The weights for the matmul, and those to sum."""
+    if scores.weight_dtype is None:
+        return weights, weights
+    rounded = weights.astype(scores.weight_dtype)
+    return rounded, rounded.astype(weights.dtype)
 
 
 def rebase(maximum: Array, joint_maximum: Array, factor: Array | float, unbounded: bool) -> Array:

@@ -51,6 +51,8 @@ def _features(rules: Rules) -> list[str]:
     optional = {
         "dropout_rate": rules.dropout,
         "key_value_seq_lengths": rules.band.key_lengths,
+        "local_window_size": rules.band.has_traced_side or None,
+        "precise_backward": rules.precise or None,
         "quantization": rules.quantization,
         "query_offset": rules.band.offset,
         "query_seq_lengths": rules.band.query_lengths,

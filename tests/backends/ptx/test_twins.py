@@ -23,6 +23,11 @@ _RAGGED = "tests.cache.test_ragged"
 # The twins that no tiny kernel here uses, under the GPU test that runs their instructions.
 TESTED_ELSEWHERE = {
     "tests.api.test_conformance.test_deterministic_backward": ["ampere.grid.run"],
+    "tests.core.test_captures.test_gradients": [
+        "common.user_functions.scatter.add_floats",
+        "common.user_functions.scatter.add_integers",
+        "common.user_functions.scatter.raise_magnitudes",
+    ],
     f"{_CACHE}.test_step": [
         "decode.stream.Stream.load",
         "decode.stream.Stream.products",

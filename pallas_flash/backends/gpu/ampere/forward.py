@@ -53,7 +53,7 @@ def forward(problem: Problem, descales: Descales | None, tiles: ForwardTiles, ta
     shared = scratch(tiles, *problem.head_sizes, problem.key.dtype)
     size = {"blocks": grid.count_blocks(schedule), "warpgroups": tiles.warpgroups}
     start = Kernel.launcher(shared, problem, tiles, schedule, name="flash_forward_mma", **size)
-    return forward_pass.run(start, problem, descales, tiles, schedule)
+    return forward_pass.run(start, problem, descales, tiles, schedule, stores_remainder=True)
 
 
 class Tile(NamedTuple):
@@ -158,6 +158,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             normaliser, statistics = self.finish_softmax(softmax, running, work)
             self.store_statistics(work, part, statistics)
             outputs.append(total * softmax.rows.spread(normaliser, total))
+            self.store_remainder(work, part, outputs[-1])
         if not self.writes_float32:
             return self.store(tiles, outputs)
         for tile, output in zip(tiles, outputs, strict=True):

@@ -26,6 +26,8 @@ class _Backend(FusedBackend[ForwardTiles, BackwardTiles]):
             return f"it hands head sizes above {LARGEST_HEAD} to ampere, and the head size is {head_size}"
         if problem.query.dtype == jnp.float32:
             return "it hands float32 to ampere"
+        if problem.rules.precise:
+            return "it hands precise_backward to ampere"
         return "it hands deterministic_backward to ampere" if options.deterministic else None
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,12 +10,11 @@ from pallas_flash.backends.gpu.common import inputs
 from pallas_flash.backends.gpu.common.float32 import slopes
 from pallas_flash.backends.gpu.common.limits import Tiles
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given
-from pallas_flash.backends.gpu.common.user_functions import functions, packed_mask
+from pallas_flash.backends.gpu.common.user_functions import captures, functions, packed_mask
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.numerics import gradient
-from pallas_flash.core.operands import is_capture
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wanted
 
 # For the fields of tiles that `explain` mentions: their usual value, and the words for any other.
@@ -48,12 +46,9 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
             return f"it multiplies float32 with 10 bits of mantissa, and precision is {problem.precision}"
         if head_size > self.largest_head:
             return f"it takes head sizes up to {self.largest_head}, and the head size is {head_size}"
-        leaves = jax.tree.leaves(problem.rules.features, is_leaf=is_capture)
-        if any(is_capture(leaves[index]) for index in wanted):
-            return "it gives no gradient for an array that score_mod closes over"
         reasons = [functions.refusal(function) for function in functions_in(problem.rules.features)]
         reasons += [packed_mask.refusal(mask, problem.score_shape) for mask in problem.rules.masks]
-        return next(filter(None, reasons), None)
+        return next(filter(None, reasons), None) or captures.gradient_refusal(problem.rules, wanted)
 
     def configure(self, problem: Problem, options: Options) -> Config:
         forward, backward = self.choose_tiles(problem, options)
@@ -77,20 +72,20 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
     def forward(self, problem: Problem, options: Options) -> Result:
         tiles, _ = self.choose_tiles(problem, options)
         if problem.rules.quantization is not None and self.run_fp8_forward is not None:
-            output, statistics = self.run_fp8_forward(problem, tiles, kernel_target(options))
+            found = self.run_fp8_forward(problem, tiles, kernel_target(options))
         else:
             is_wide = max(problem.head_sizes) > LARGEST_HEAD  # No registers for a tile of float32 queries.
             prepared, descales = inputs.prepare(problem, narrow_queries=is_wide)
-            output, statistics = self.run_forward(prepared, descales, tiles, kernel_target(options))
-        like = jax.ShapeDtypeStruct(problem.output_shape, output.dtype)
-        return Result(inputs.restore(output, like).astype(problem.output_dtype), statistics)
+            found = self.run_forward(prepared, descales, tiles, kernel_target(options))
+        return inputs.restore_result(problem, found)
 
     def backward(
         self, problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
     ) -> Gradients:
         (_, tiles), target = self.choose_tiles(problem, options), kernel_target(options)
         prepared, result, cotangents, descales = inputs.prepare_backward(problem, result, cotangents)
-        given = Given(prepared, gradient.row_terms(prepared, result, cotangents), cotangents.output, descales)
+        terms = gradient.row_terms(prepared, result, cotangents)
+        given = Given(prepared, terms, cotangents.output, descales, options.deterministic)
         levelled = slopes.levelled(given, lambda given, index: self.operand_gradient(given, index, target))
         found = self.run_backward(levelled, tiles, target, options.deterministic)
         operands = tuple(self.operand_gradient(given, index, target) for index in wanted)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from pallas_flash.backends.gpu.common.float32 import rounding
 from pallas_flash.backends.gpu.common.float32.rounding import Narrowed
 from pallas_flash.core import seen
-from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result
+from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, rounded_result
 
 # In the backward pass, values and dO are scaled to stay small. dS is at most `Hv / 2` times their product,
 # and has to fit float16 too.
@@ -33,6 +33,10 @@ class Descales(NamedTuple):
 def prepare(problem: Problem, *, narrow_queries: bool = True) -> tuple[Problem, Descales | None]:
     """A kernel that calls `float32.narrow_tile` on its queries can ask to get them as they are."""
     problem = _padded(problem)
+    if problem.rules.precise:
+        problem = problem.with_rules(
+            weight_dtype=jnp.bfloat16 if problem.query.dtype == jnp.bfloat16 else jnp.float16
+        )
     if problem.query.dtype != jnp.float32:
         return problem, None
     value = rounding.narrow_in_one_pass(problem.value, seen.keys(problem, problem.value))
@@ -59,7 +63,8 @@ def prepare_backward(
             d_log_sum_exp = d_log_sum_exp / descales.value[..., 0] / _operand(problem, descale)[..., 0]
     # Delta must see the dO that the kernel sees. Without the barrier, XLA may skip its last rounding there.
     cotangents = Cotangents(lax.optimization_barrier(d_output), d_log_sum_exp)
-    return problem, result._replace(output=output), cotangents, descales
+    remainder = jax.tree.map(pad_heads, result.statistics.remainder)
+    return problem, Result(output, result.statistics._replace(remainder=remainder)), cotangents, descales
 
 
 def _narrow_factors_of_d_scores(
@@ -90,6 +95,12 @@ def flat_batch(x: Array) -> Array:
 def restore(x: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
     """Undoes `flat_batch` and the padding."""
     return x[..., : like.shape[-1]].reshape(like.shape)
+
+
+def restore_result(problem: Problem, found: Result) -> Result:
+    like = jax.ShapeDtypeStruct(problem.output_shape, problem.output_dtype)
+    output, remainder = jax.tree.map(lambda x: restore(x, like), (found.output, found.statistics.remainder))
+    return rounded_result(problem, output, found.statistics._replace(remainder=remainder))
 
 
 def restore_gradients(problem: Problem, found: Sequence[Array], operands: tuple[Array, ...]) -> Gradients:

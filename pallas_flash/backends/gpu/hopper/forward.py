@@ -84,7 +84,9 @@ def forward(problem: Problem, descales: Descales | None, tiles: ForwardTiles, ta
     start = Kernel.launcher(shared, problem, tiles, schedule, SixteenBits, **grid)
     staged = Staged.of(problem) if tiles.stages_operand else None
     table = problem.table if isinstance(problem, PagedProblem) else None
-    return forward_pass.run(start, problem, descales, tiles, schedule, staged=staged, own=table)
+    return forward_pass.run(
+        start, problem, descales, tiles, schedule, stores_remainder=True, staged=staged, own=table
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,6 +201,7 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             slot = self.shared.query_pipeline.ready.slot(self.query_item(work.job.number))
             through = self.shared.queries[slot].columns(0, self.arithmetic.value_size)
             copies.store_tiles([output], [through], [self.output(work, self.part)])
+            self.store_remainder(work, self.part, output)
         else:
             self.store_float32(work, self.part, output)
         self.store_statistics(work, self.part, statistics)

@@ -171,7 +171,7 @@ class Mainloop:
         """Passes over the first blocks, where only later warpgroups see anything. Returns their number."""
         work, done, tiles = self.work, self.done, self.kernel.tiles
         band, start = work.rules.band, self.kernel.first_query(work, self.kernel.part)
-        if band.right is None and band.query_lengths is None and band.num_queries % tiles.block_q == 0:
+        if band.sides[1] is None and band.query_lengths is None and band.num_queries % tiles.block_q == 0:
             return 0
         _, stop = band.key_span(start, start + TILE_ROWS)
 

@@ -3,7 +3,7 @@
 One tile holds all the scores of a head, and of up to four if they are short. So each array is read once.
 """
 
-import jax
+import jax.numpy as jnp
 
 from pallas_flash.backends.gpu.ampere.operand_gradient import operand_gradient
 from pallas_flash.backends.gpu.common import inputs
@@ -27,22 +27,23 @@ def suits(problem: Problem) -> bool:
 
 
 def forward(problem: Problem, options: Options) -> Result:
-    prepared = inputs.prepare_into_rules(problem)
-    output, statistics = run_forward(prepared, problem.query.dtype, kernel_target(options))
-    return Result(
-        inputs.restore(output, jax.ShapeDtypeStruct(problem.output_shape, output.dtype)), statistics
+    prepared, dtype = (
+        inputs.prepare_into_rules(problem),
+        jnp.float32 if problem.rules.precise else problem.query.dtype,
     )
+    return inputs.restore_result(problem, run_forward(prepared, dtype, kernel_target(options)))
 
 
 def backward(
     problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
 ) -> Gradients:
     prepared, result, cotangents, descales = inputs.prepare_backward(problem, result, cotangents)
-    given = Given(prepared, gradient.row_terms(prepared, result, cotangents), cotangents.output, descales)
+    terms = gradient.row_terms(prepared, result, cotangents)
+    given = Given(prepared, terms, cotangents.output, descales, options.deterministic)
     target, index = kernel_target(options), summed_in_passing(given, wanted)
     levelled = slopes.levelled(given, lambda given, index: operand_gradient(given, index, target))
-    if options.has_all_keys:
+    if finds_delta := options.has_all_keys and not problem.rules.precise:
         levelled = levelled._replace(terms=gradient.without_output(given.terms, result, cotangents))
-    *found, d_operand = run_backward(levelled, index, options.has_all_keys, target)
+    *found, d_operand = run_backward(levelled, index, finds_delta, target)
     operands = tuple(d_operand if n == index else operand_gradient(given, n, target) for n in wanted)
     return inputs.restore_gradients(problem, found, operands)

@@ -16,6 +16,7 @@ from pallas_flash.backends.gpu.common import staging
 from pallas_flash.backends.gpu.common.inputs import Descales, flat_batch
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given, Scaling, rounded, summed_over_heads
 from pallas_flash.backends.gpu.common.tile import RegisterRows, zeros
+from pallas_flash.backends.gpu.common.user_functions.distances import tabulated
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.ptx import direct, mma
 from pallas_flash.backends.gpu.ptx.assembly import Ref, spread_scalar
@@ -26,7 +27,7 @@ from pallas_flash.backends.gpu.short.teams import Job, TeamKernel, Teams, consta
 from pallas_flash.core.config import Target
 from pallas_flash.core.numerics import gradient
 from pallas_flash.core.numerics.gradient import RowTerms, TileGradient
-from pallas_flash.core.operands import sum_to_shape
+from pallas_flash.core.operands import is_capture, sum_to_shape
 from pallas_flash.core.problem import Problem, Rules, Wanted
 from pallas_flash.core.tile import Index
 
@@ -68,8 +69,9 @@ def scratch(problem: Problem, teams: Teams) -> Scratch:
 
 def summed_in_passing(given: Given, wanted: Wanted) -> int | None:
     """The operand whose gradient this kernel gives too: the largest that all sequences share."""
-    leaves = jax.tree.leaves(given.problem.rules.features)
-    shared = [n for n in wanted if staging.is_shared(leaves[n]) and given.descales is None]
+    leaves = jax.tree.leaves(given.problem.rules.features, is_leaf=is_capture)
+    operands = [n for n in wanted if not is_capture(leaves[n])]
+    shared = [n for n in operands if staging.is_shared(leaves[n]) and given.descales is None]
     return max(shared, key=lambda n: leaves[n].size, default=None)
 
 
@@ -78,7 +80,7 @@ def backward(given: Given, index: int | None, finds_delta: bool, target: Target)
     problem, descales = given.problem, given.descales
     teams = Teams.plan(problem, target, functools.partial(scratch, problem))
     query, key, value, d_output = map(flat_batch, (problem.query, problem.key, problem.value, given.d_output))
-    rules = rules_for_kernel(problem.rules, problem.batch_shape)
+    rules = rules_for_kernel(tabulated(problem), problem.batch_shape)
     terms = jax.tree.map(lambda x: x[..., None], given.terms)
     dtype = query.dtype if descales is None else jnp.float32
     per_head = [

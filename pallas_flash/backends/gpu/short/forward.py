@@ -10,6 +10,7 @@ from jax import Array
 
 from pallas_flash.backends.gpu.common.inputs import flat_batch
 from pallas_flash.backends.gpu.common.tile import RegisterRows, masked_scores, zeros
+from pallas_flash.backends.gpu.common.user_functions.distances import tabulated
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.ptx import direct, mma
 from pallas_flash.backends.gpu.ptx.assembly import Ref, keep_wide
@@ -45,7 +46,7 @@ def scratch(problem: Problem, teams: Teams) -> Scratch:
 def forward(problem: Problem, dtype: Any, target: Target) -> Result:
     teams = Teams.plan(problem, target, functools.partial(scratch, problem))
     query, key, value = map(flat_batch, (problem.query, problem.key, problem.value))
-    inputs = Inputs(query, key, value, rules_for_kernel(problem.rules, problem.batch_shape))
+    inputs = Inputs(query, key, value, rules_for_kernel(tabulated(problem), problem.batch_shape))
     rows: Any = jax.ShapeDtypeStruct((len(query), problem.num_heads, problem.num_queries, 1), jnp.float32)
     output: Any = jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), dtype)
     outputs = Result(output, Statistics.declare(rows, problem.rules))

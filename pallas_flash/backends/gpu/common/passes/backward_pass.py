@@ -20,6 +20,7 @@ from pallas_flash.backends.gpu.common.limits import Tiles
 from pallas_flash.backends.gpu.common.scheduler import Job, Schedule, count_parts, even_sections
 from pallas_flash.backends.gpu.common.staging import Staged
 from pallas_flash.backends.gpu.common.tile import RegisterTile, per_column
+from pallas_flash.backends.gpu.common.user_functions.distances import tabulated
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.common.walk import Walk, entry_of
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref
@@ -43,6 +44,7 @@ class Given(NamedTuple):
     terms: gradient.RowTerms
     d_output: Array
     descales: Descales | None
+    deterministic: bool = False
 
 
 class Inputs(NamedTuple):
@@ -114,7 +116,7 @@ def run(
     problem, descales = given.problem, given.descales
     query, key, value, d_output = map(flat_batch, (problem.query, problem.key, problem.value, given.d_output))
     terms, dtype = _stack_terms(given.terms, tiles.block_q), query.dtype if descales is None else jnp.float32
-    rules, is_shared = rules_for_kernel(problem.rules, problem.batch_shape), workspace is not None
+    rules, is_shared = rules_for_kernel(tabulated(problem), problem.batch_shape), workspace is not None
     lists, places, visitors = _list_blocks(problem, tiles, rounds)
 
     def partial_sums(x: Array) -> jax.ShapeDtypeStruct:

@@ -18,10 +18,11 @@ from pallas_flash.backends.gpu.common.passes import split_keys
 from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
 from pallas_flash.backends.gpu.common.staging import Staged
 from pallas_flash.backends.gpu.common.tile import RegisterTile
+from pallas_flash.backends.gpu.common.user_functions.distances import tabulated
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.common.walk import Walk
 from pallas_flash.backends.gpu.ptx import direct
-from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref
+from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, keep_wide
 from pallas_flash.backends.gpu.ptx.barriers import divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.shared import round_up
@@ -47,6 +48,7 @@ class Outputs(NamedTuple):
     output: Ref
     statistics: Statistics | Running  # The latter where keys are split.
     counter: Ref
+    remainder: Ref = None
 
 
 def schedule_for(
@@ -69,26 +71,37 @@ def run(
     tiles: Tiles,
     schedule: Schedule,
     dtype: Any = None,
+    stores_remainder: bool = False,
     **inputs: Any,
 ) -> Result:
-    """`start` launches the kernel, with these `inputs` for the usual ones. `dtype` is that of the output."""
+    """`start` launches the kernel, with these `inputs` for the usual ones. `dtype` is that of the output.
+
+    Where the output's remainder is kept, a kernel that does not call `store_remainder` writes float32.
+    """
     query, key, value = map(flat_batch, (problem.query, problem.key, problem.value))
     rules, parts = problem.rules, schedule.parts
     lists = plan.list_blocks(plan.survey(problem, tiles.block_q, tiles.block_kv)) if rules.masks else None
-    dtype = dtype or (query.dtype if descales is None and parts == 1 else jnp.float32)
+    is_narrow = descales is None and parts == 1 and (stores_remainder or not problem.keeps_remainder)
+    dtype = dtype or (query.dtype if is_narrow else jnp.float32)
     rows: Any = jax.ShapeDtypeStruct(
         (problem.total_heads * parts, schedule.tiles * tiles.block_q), jnp.float32
     )
     output = jax.ShapeDtypeStruct(
         (*query.shape[:2], problem.num_heads * parts, round_up(value.shape[-1], 8)), dtype
     )
-    usual = Inputs(query, key, value, rules_for_kernel(rules, problem.batch_shape), lists, descales)
-    statistics = Statistics.declare(rows, rules)
-    outputs = Outputs(output, statistics if parts == 1 else Running(rows, rows), schedule.counter())
+    usual = Inputs(
+        query, key, value, rules_for_kernel(tabulated(problem), problem.batch_shape), lists, descales
+    )
+    statistics = Statistics.declare(rows, rules) if parts == 1 else split_keys.declare(rows, rules)
+    outputs = Outputs(
+        output, statistics, schedule.counter(), output if is_narrow and problem.keeps_remainder else None
+    )
     written: Any = start(usual._replace(**inputs), outputs)
     if parts == 1:
         trim = lambda x: x[:, : problem.num_queries].reshape(problem.score_shape[:-1])
-        result = Result(written.output, jax.tree.map(trim, written.statistics))
+        result = Result(
+            written.output, jax.tree.map(trim, written.statistics)._replace(remainder=written.remainder)
+        )
     else:
         result = split_keys.join(problem, written.output, written.statistics, parts)
     return result._replace(statistics=without_padding(result.statistics, rules))
@@ -162,7 +175,7 @@ class ForwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
     def first_key(self, work: Work) -> Index:
         """Earlier keys lie behind every query's window. An engine reuses their pages, so they may be NaN."""
         band = work.rules.band
-        return 0 if band.left is None or band.offset is None else band.key_span(0, band.num_queries)[0]
+        return 0 if band.sides[0] is None or band.offset is None else band.key_span(0, band.num_queries)[0]
 
     def narrow_queries(self, work: Work, part: Index) -> tuple[Work, Array]:
         """Loads a tile of float32 queries as float16, and adds its descale to the rules."""
@@ -196,6 +209,11 @@ class ForwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         if self.inputs.descales is not None:
             output *= self.select(self.inputs.descales.value, work.batch, work.head)
         direct.store_tokens(output, self.output(work, part))
+
+    def store_remainder(self, work: Work, part: Index, output: Array) -> None:
+        if (ref := self.outputs.remainder) is not None:
+            rounded = keep_wide(output.astype(ref.dtype)).astype(output.dtype)
+            direct.store_tokens(output - rounded, self.output(work, part)._replace(ref=ref))
 
     def store_statistics(self, work: Work, part: Index, statistics: Any) -> None:
         head = work.job.head * self.schedule.parts + work.job.part

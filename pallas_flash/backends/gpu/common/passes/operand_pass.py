@@ -1,9 +1,10 @@
-"""The gradient of one operand, such as a bias, in a kernel of its own.
+"""The gradient of one operand, such as a bias, or of one capture, in a kernel of its own.
 
 A block of threads owns a tile of the gradient. It recomputes dS, with two matmuls, for every sequence, head
 and block that the operand is broadcast over, and sums in registers. So nothing of the scores' size is
-allocated unless the operand has that size, the bits are the same on every run, and the main kernel pays
-nothing. A backend adds the loads and the matmuls.
+allocated unless the operand has that size, and the main kernel pays nothing.
+
+A backend adds the loads and the matmuls, and `summands` has what is summed and where it goes.
 """
 
 import dataclasses
@@ -20,12 +21,13 @@ from jax.experimental import pallas as pl
 from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.common.inputs import flat_batch
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given
+from pallas_flash.backends.gpu.common.passes.summands import Launch, OfCapture, OfOperand, Scored, Summand
 from pallas_flash.backends.gpu.common.scheduler import count_parts
 from pallas_flash.backends.gpu.common.tile import RegisterTile, zeros
+from pallas_flash.backends.gpu.common.user_functions.distances import tabulated
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.common.walk import entry_of
-from pallas_flash.backends.gpu.ptx import direct
-from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, spread_scalar
+from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref
 from pallas_flash.backends.gpu.ptx.barriers import divide, unravel
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.backends.gpu.ptx.launch import block_index, launch, warpgroup_index
@@ -33,7 +35,7 @@ from pallas_flash.backends.gpu.ptx.shared import round_up
 from pallas_flash.core import plan
 from pallas_flash.core.features.masks import EMPTY, FULL
 from pallas_flash.core.numerics import gradient
-from pallas_flash.core.operands import Shape, sum_to_shape
+from pallas_flash.core.operands import Shape, is_capture
 from pallas_flash.core.problem import Rules
 from pallas_flash.core.tile import Index
 
@@ -49,6 +51,7 @@ class Inputs(NamedTuple):
     terms: gradient.RowTerms
     verdicts: Ref
     gain: Ref
+    own: Any = None  # Whatever else the summand reads.
 
 
 class Step(NamedTuple):
@@ -76,7 +79,7 @@ class OperandKernel[Scratch]:
     inputs: Inputs
     output: Ref
     shared: Scratch
-    index: int
+    summand: Summand
     block_q: int
     block_kv: int
     grid: Shape  # Of all blocks of scores: `[*batch, N, query blocks, key blocks]`.
@@ -95,32 +98,23 @@ class OperandKernel[Scratch]:
         most_blocks: int,
     ) -> Array:
         """The gradient of leaf `index` of the score features."""
-        (problem, terms, d_output, descales), (block_q, block_kv) = given, block
-        operand = jax.tree.leaves(problem.rules.features)[index]
+        problem, (block_q, block_kv), inputs = given.problem, block, _inputs(given, block)
         *leading, num_queries, num_keys = problem.score_shape
         grid = (*leading, pl.cdiv(num_queries, block_q), pl.cdiv(num_keys, block_kv))
-        if operand.shape[-2:] == (num_queries, num_keys):
-            owned, shape = (*operand.shape[:-2], *grid[-2:]), operand.shape
-        elif operand.shape[-1] == 1:  # A sum over one axis of blocks already makes the result linear in size.
-            owned, shape = (*grid[:-1], 1), (*leading, num_queries, block_kv)
-        else:
-            owned, shape = (*leading, 1, grid[-1]), (*leading, block_q, num_keys)
-        jobs, steps = math.prod(owned), math.prod(grid) // math.prod(owned)
+        leaf = jax.tree.leaves(problem.rules.features, is_leaf=is_capture)[index]
+        summand: Summand = (OfCapture if is_capture(leaf) else OfOperand).of(problem, index)
+        owned = tuple(size if varies else 1 for size, varies in zip(grid, summand.axes, strict=True))
+        jobs, steps = summand.rounds * math.prod(owned), math.prod(grid) // math.prod(owned)
         parts = count_parts(jobs, most_blocks, steps, steps // _OVERHEAD, _OVERHEAD)
-        is_final = shape == operand.shape and operand.dtype in (jnp.bfloat16, jnp.float16) and parts == 1
         blocks = min(jobs * parts, most_blocks)
-        query, key, d_output, value = map(flat_batch, (problem.query, problem.key, d_output, problem.value))
-        rules = rules_for_kernel(problem.rules, problem.batch_shape)
-        terms = jax.tree.map(lambda rows: rows[..., None], terms)
-        verdicts = None if problem.rules.sees_all else plan.survey(problem, *block)
-        gain = None if descales is None or descales.d_output is None else descales.value * descales.d_output
-        inputs = Inputs(query, key, d_output, value, rules, terms, verdicts, gain)
-        planes = parts * math.prod(shape[:-2]), *shape[-2:]
-        output: Any = jax.ShapeDtypeStruct(planes, operand.dtype if is_final else jnp.float32)
-        fields, name = (index, block_q, block_kv, grid, owned, parts, blocks), "flash_operand_gradient"
-        kernel = lambda inputs, output, shared: cls(inputs, output, shared, *fields).run()
-        total = launch(kernel, inputs, output, scratch, name=name, blocks=blocks, warpgroups=warpgroups)
-        return sum_to_shape(total.reshape(parts, *shape).sum(0), operand.shape).astype(operand.dtype)
+
+        def start(summand: Summand, output: Any, own: Any = None) -> Array:
+            fields = summand, block_q, block_kv, grid, owned, parts, blocks
+            kernel = lambda inputs, output, shared: cls(inputs, output, shared, *fields).run()
+            size: Any = {"name": "flash_operand_gradient", "blocks": blocks, "warpgroups": warpgroups}
+            return launch(kernel, inputs._replace(own=own), output, scratch, **size)
+
+        return summand.gradient(Launch(start, given, block, parts, blocks))
 
     def run(self) -> None:
         self.for_each_ticket(self.compute)
@@ -130,24 +124,18 @@ class OperandKernel[Scratch]:
         raise NotImplementedError
 
     def for_each_ticket(self, work: Callable[[Array, Array], Array]) -> None:
-        count = divide(self.parts * math.prod(self.owned) - block_index() + self.blocks - 1, self.blocks)[0]
+        tickets = self.parts * self.summand.rounds * math.prod(self.owned)
+        count = divide(tickets - block_index() + self.blocks - 1, self.blocks)[0]
         lax.fori_loop(0, count, lambda n, item: work(block_index() + n * self.blocks, item), jnp.int32(0))
 
     def compute(self, ticket: Array, item: Array) -> Array:
-        add_step = functools.partial(self.add_step, self.read_once(ticket))
+        add_step = functools.partial(self.add_step, self.summand.begin(self, ticket))
         item, total = self.sum_over_steps(ticket, item, add_step, zeros(self.block_kv))
-        plane, i, j = unravel(ticket, (self.output.shape[0], *self.owned[-2:]))
-        row = i * self.block_q + warpgroup_index() * TILE_ROWS
-        direct.store(total, self.output.at[plane], row, j * self.block_kv, row_stride=self.output.shape[-1])
+        self.summand.store(self, ticket, total)
         return item
 
-    def read_once(self, ticket: Array) -> Array | None:
-        """The operand, if it has a value for each score, and so the same tile in all steps of a job."""
-        band, operand = self.inputs.rules.band, jax.tree.leaves(self.inputs.rules.features)[self.index]
-        if operand.shape[-2:] != (band.num_queries, band.num_keys):
-            return None
-        step = self.step(ticket, 0, 0)
-        return self.tile(step).read(operands.select(operand, self.grid[:-3], step.batch, step.head))
+    def select[Tree](self, tree: Tree, step: Step) -> Tree:
+        return operands.select(tree, self.grid[:-3], step.batch, step.head)
 
     def tile(self, step: Step) -> RegisterTile:
         overhangs = self.inputs.rules.band.overhangs(self.block_q, self.block_kv)
@@ -175,14 +163,14 @@ class OperandKernel[Scratch]:
                 here.verdict != EMPTY, lambda c: (c[0] + 2, visit(here, c[1])), lambda c: c, carry
             )
 
-        part = divide(ticket, math.prod(self.owned))[0]
+        part = divide(ticket, self.summand.rounds * math.prod(self.owned))[0]
         size, longer = divmod(math.prod(self.summed), self.parts)
         start, stop = (n * size + jnp.minimum(n, longer) for n in (part, part + 1))
         return lax.fori_loop(start, stop, step, (item, state))
 
     def factors(self, step: Step) -> list[Factors]:
         inputs = self.inputs
-        band = operands.select(inputs.rules.band, self.grid[:-3], step.batch, step.head)
+        band = self.select(inputs.rules.band, step)
         key_head = divide(step.head, inputs.query.shape[2] // inputs.key.shape[2])[0]
         return [
             Factors(
@@ -196,25 +184,25 @@ class OperandKernel[Scratch]:
             for number, (left, right) in enumerate((inputs[:2], inputs[2:4]))
         ]
 
-    def add_step(self, operand: Array | None, step: Step, total: Array) -> Array:
+    def add_step(self, held: Any, step: Step, total: Array) -> Array:
         inputs, tile = self.inputs, self.tile(step)
-        rules, terms, gain = operands.select(
-            (inputs.rules, inputs.terms, inputs.gain), self.grid[:-3], step.batch, step.head
-        )
+        rules, terms, gain = self.select((inputs.rules, inputs.terms, inputs.gain), step)
         is_partial = (step.verdict != FULL) | (step.query_start + self.block_q > rules.band.num_queries)
         is_partial |= step.key_start + self.block_kv > rules.band.num_keys
-        log2_sum, delta, maximum = tile.read(terms)
+        terms = tile.read(terms)
         products, d_weights = map(self.multiply, self.factors(step))
         hide = functools.partial(
             rules.hide, fill=0.0, tile=tile, partial=is_partial, overhangs=tile.overhangs
         )
-        rules = with_operand_spread(rules, tile, self.index, operand)
-        recomputed = gradient.recompute(rules, products(1), tile, hide, log2_sum, maximum, (self.index,))
-        [part] = recomputed.gradient(d_weights(0), delta).d_operands
+        part = self.summand.term(held, Scored(rules, tile, hide, terms, products, d_weights))
         return total + (part if gain is None else part * gain)
 
 
-def with_operand_spread(rules: Rules, tile: RegisterTile, index: int, values: Array | None) -> Rules:
-    """Gives even a scalar operand a value for each score, so that its gradient is a tile too."""
-    values = tile.read(jax.tree.leaves(rules.features)[index]) if values is None else values
-    return rules.with_operands({index: spread_scalar(values, tile.num_columns)})
+def _inputs(given: Given, block: tuple[int, int]) -> Inputs:
+    problem, descales = given.problem, given.descales
+    query, key, d_output, value = map(flat_batch, (problem.query, problem.key, given.d_output, problem.value))
+    rules = rules_for_kernel(tabulated(problem), problem.batch_shape)
+    terms = jax.tree.map(lambda rows: rows[..., None], given.terms)
+    verdicts = None if problem.rules.sees_all else plan.survey(problem, *block)
+    gain = None if descales is None or descales.d_output is None else descales.value * descales.d_output
+    return Inputs(query, key, d_output, value, rules, terms, verdicts, gain)

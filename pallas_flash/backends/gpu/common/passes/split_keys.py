@@ -23,21 +23,36 @@ def parts_for(problem: Problem, block_q: int, heads_per_job: int, at_once: int) 
 
 def pause(softmax: OnlineSoftmax, running: Running, rules: Rules, is_idle: Array) -> tuple[Array, Running]:
     """In place of `softmax.finish`. The maximum takes the descale that a tile of float32 queries has."""
-    maximum, total = running.maximum, softmax.rows.sum(running.total) * jnp.where(is_idle, 0.0, 1.0)
-    if rules.unbounded:
-        maximum = jnp.maximum(maximum * power_of_two(rules.factors[-1]), jnp.finfo(jnp.float32).min)
-    return (total != 0).astype(jnp.float32), Running(maximum, total)
+    total = softmax.rows.sum(running.total) * jnp.where(is_idle, 0.0, 1.0)
+
+    def descaled(maximum: Array) -> Array:
+        if not rules.unbounded:
+            return maximum
+        return jnp.maximum(maximum * power_of_two(rules.factors[-1]), jnp.finfo(jnp.float32).min)
+
+    paused = Running(
+        descaled(running.maximum), total, descaled(running.true_maximum) if rules.keeps_largest else None
+    )
+    return (total != 0).astype(jnp.float32), paused
+
+
+def declare(rows: Any, rules: Rules) -> Running:
+    """What `pause` gives, each like `rows`."""
+    return Running(rows, rows, rows if rules.keeps_largest else None)
 
 
 def join(problem: Problem, outputs: Array, paused: Running, parts: int) -> Result:
     """From `[sequences, T, N × parts, Hv]` and `[sequences × N × parts, padded T]`."""
     rules, (*heads, num_queries, _) = problem.rules, problem.score_shape
-    maxima, totals = (x[:, :num_queries].reshape(*heads, parts, num_queries).mT for x in paused)
+    maxima, totals, largest = jax.tree.map(
+        lambda x: x[:, :num_queries].reshape(*heads, parts, num_queries).mT, paused
+    )
     factor: Any = rules.factors[-1]
     rest = dataclasses.replace(rules, features=(), descale=None, given_scale=factor / power_of_two(factor))
     maximum = maxima.max(-1, keepdims=True)
     weights = rebase(maxima, maximum, rest.scale, rules.unbounded)
-    running = Running(maximum, (weights * totals).sum(-1, keepdims=True))
+    largest = None if largest is None else jnp.where(totals == 0, -jnp.inf, largest).max(-1, keepdims=True)
+    running = Running(maximum, (weights * totals).sum(-1, keepdims=True), largest)
     normaliser, statistics = OnlineSoftmax(SummedRows(), rules.unbounded).finish(running, rest)  # type: ignore[arg-type]
     by_token = (weights * normaliser).reshape(len(outputs), -1, num_queries, parts, 1).swapaxes(1, 2)
     output = (outputs.reshape(*by_token.shape[:-1], -1) * by_token).sum(-2)

@@ -31,10 +31,10 @@ def call(function: UserFunction, *arguments: Any) -> Array:
     """Each argument is a scalar or a tile. The first may be differentiated."""
     captures, score = [capture.values.take for capture in function.captures], arguments[0]
     if not private.is_differentiated(score):  # Mosaic GPU cannot lower the call that `custom_jvp` leaves.
-        return _run_program(function.program, captures, arguments)
+        return run_program(function.program, captures, arguments)
 
     def run(program: Program, score: Array) -> Array:
-        return spread_scalar(_run_program(program, captures, [score, *arguments[1:]]), score.shape[1])
+        return spread_scalar(run_program(program, captures, [score, *arguments[1:]]), score.shape[1])
 
     differentiable = jax.custom_jvp(functools.partial(run, function.program))
     differentiable.defjvp(
@@ -46,29 +46,29 @@ def call(function: UserFunction, *arguments: Any) -> Array:
 def refusal(function: UserFunction) -> str | None:
     """Why kernels cannot run the function, or its derivative."""
     program = function.program
-    types: list[Any] = [variable.aval for variable in program.jaxpr.invars]
-    arguments = [jax.ShapeDtypeStruct((), x.dtype) for x in types[program.num_captures :]]
-
-    def attempt(program: Program, subject: str) -> str | None:
-        captures = [functools.partial(_any_value, x.dtype) for x in types[: program.num_captures]]
-        try:
-            with jax.numpy_dtype_promotion("standard"):
-                jax.eval_shape(functools.partial(_run_program, program, captures), arguments)
-        except UnsupportedError as error:
-            return f"{subject} uses {error}, which kernels cannot run"
-        return None
-
     reason = attempt(program, function.name)
-    if reason is None and jnp.issubdtype(arguments[0].dtype, jnp.floating):
+    if reason is None and jnp.issubdtype(program.inputs[program.num_captures].dtype, jnp.floating):
         return attempt(program.derivative, f"the derivative of {function.name}")
     return reason
+
+
+def attempt(program: Program, subject: str) -> str | None:
+    """Why kernels cannot run the program."""
+    types, count = program.inputs, program.num_captures
+    captures = [functools.partial(_any_value, x.dtype) for x in types[:count]]
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            jax.eval_shape(functools.partial(run_program, program, captures), types[count:])
+    except UnsupportedError as error:
+        return f"{subject} uses {error}, which kernels cannot run"
+    return None
 
 
 def _any_value(dtype: Any, *indices: Any) -> Array:
     return jnp.zeros((), jnp.uint32 if dtype.itemsize == 8 else arithmetic.held(dtype))
 
 
-def _run_program(
+def run_program(
     program: Program, captures: Sequence[Callable[..., Array]], arguments: Sequence[Any]
 ) -> Array:
     types: list[Any] = [variable.aval for variable in program.jaxpr.invars]
