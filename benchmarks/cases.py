@@ -51,6 +51,9 @@ class Case:
     dropout: float = 0.0
     quantized: bool = False  # The call rounds its inputs to FP8. With that as the dtype, they are so already.
     deterministic: bool = False  # Of the backward pass.
+    max_logit: bool = False  # The call returns each row's largest score too.
+    precise: bool = False  # The backward pass starts from the unrounded output.
+    traced: bool = False  # The window and the soft cap are arrays. Without a window, one that hides nothing.
     precision: str = ""  # Of the matmuls, such as "highest".
     hessian: bool = False  # Training is differentiated once more, in forward mode.
     tangent: bool = False  # The one pass is `jax.jvp`, with tangents for query, key and value.
@@ -82,7 +85,7 @@ class Case:
             raise ValueError("alibi_functions and distance_table each need the score_mod to themselves")
         if self.pattern:
             self._check_pattern()
-        for field in ("window", "alibi_functions", "dense_mask"):
+        for field in ("window", "alibi_functions", "dense_mask", "traced"):
             if getattr(self, field) and not self.causal:
                 raise ValueError(f"{field} needs causal=True")
 
@@ -120,11 +123,14 @@ class Case:
         return {name for name in _NO_FEATURES if getattr(self, name)}
 
     def plain(self) -> "Case":
+        """Without the options that should cost next to nothing, if it has any, and else without features."""
+        if self.features & {*_OPTIONS}:
+            return dataclasses.replace(self, **_OPTIONS)
         return dataclasses.replace(self, padded=False, **_NO_FEATURES)
 
     def exact(self) -> "Case":
         """Without what changes only the arithmetic, and so has the same right answer."""
-        return dataclasses.replace(self, quantized=False, deterministic=False)
+        return dataclasses.replace(self, quantized=False, deterministic=False, **_OPTIONS)
 
     def describe(self) -> str:
         sizes = [
@@ -162,6 +168,7 @@ class Case:
         return forward * (3.5 if pass_name == "train" else 3.0 if self.tangent else 1.0)
 
 
+_OPTIONS: dict[str, Any] = {"max_logit": False, "precise": False, "traced": False}
 _NO_FEATURES: dict[str, Any] = {
     "window": 0,
     "soft_cap": 0.0,
@@ -175,6 +182,7 @@ _NO_FEATURES: dict[str, Any] = {
     "dropout": 0.0,
     "quantized": False,
     "deterministic": False,
+    **_OPTIONS,
 }
 
 

@@ -37,6 +37,8 @@ def make_inputs(case: Case, rng: jax.Array) -> Arrays:
         inputs["pattern_table"] = jnp.asarray(table)
     if case.alibi_functions:
         inputs["slopes"] = jnp.asarray(case.slopes())
+    if case.traced:
+        inputs |= {"reach": jnp.int32((case.window or case.length) - 1), "cap": jnp.float32(case.soft_cap)}
     if case.dense_mask:
         inputs["causal_mask"] = jnp.tri(case.length, case.kv_length, dtype=bool)[None, None]
     if case.documents:

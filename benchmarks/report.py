@@ -82,6 +82,15 @@ def _deterministic_table(records: list[Record]) -> Rows:
     return rows
 
 
+def _options_table(records: list[Record]) -> Rows:
+    rows = [["options", "shape", "microseconds", "without the option", "time of that"]]
+    for record in records:
+        durations = (pair(times(record, name), ".0f", 1e-3) for name in (OURS, "plain"))
+        slowdowns = pair((ratio(record, "plain", name, "milliseconds") for name in PASSES), ".3f")
+        rows.append([record["case"]["name"], record["shape"], *durations, slowdowns])
+    return rows
+
+
 def _compile_table(records: list[Record]) -> Rows:
     """Seconds to trace, lower and compile a training step, and each as a multiple of the first row's."""
     contenders = _contenders(records)
@@ -110,6 +119,7 @@ _TABLES = {
     "portable": _portable_table,
     "compile": _compile_table,
     "deterministic": _deterministic_table,
+    "options": _options_table,
     "ablation": ablation.rows,
     "step": step.rows,
 }

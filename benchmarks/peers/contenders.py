@@ -90,7 +90,8 @@ def ours(case: Case, **settings: Any) -> Attend:
         settings["quantization"] = pallas_flash.FP8(scales=(1.0, 1.0, 1.0) if case.dtype == FP8 else None)
 
     def attend(inputs: Arrays) -> jax.Array:
-        return pallas_flash.dot_product_attention(*_qkv(inputs), **_our_options(case, inputs), **settings)
+        result = pallas_flash.dot_product_attention(*_qkv(inputs), **_our_options(case, inputs), **settings)
+        return result[0] if case.max_logit else result
 
     return attend
 
@@ -98,7 +99,13 @@ def ours(case: Case, **settings: Any) -> Attend:
 def _our_options(case: Case, inputs: Arrays) -> dict[str, Any]:
     options = _common_options(case, inputs)
     if case.soft_cap:
-        options["logits_soft_cap"] = case.soft_cap
+        options["logits_soft_cap"] = inputs["cap"] if case.traced else case.soft_cap
+    if case.traced:
+        options["local_window_size"] = inputs["reach"], 0
+    if case.max_logit:
+        options["return_max_logit"] = True
+    if case.precise:
+        options["precise_backward"] = True
     if case.documents:
         options["segment_ids"] = inputs["segment_ids"]
     if case.sinks:

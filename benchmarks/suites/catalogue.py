@@ -69,6 +69,11 @@ def _deterministic(case: Case) -> Case:
     return dataclasses.replace(case, name=f"deterministic-{case.name}", deterministic=True, peers=("plain",))
 
 
+def _option(field: str, case: Case) -> Case:
+    name = f"{field.replace('_', '-')}-{case.name}"
+    return dataclasses.replace(case, name=name, peers=("plain",), **{field: True})  # type: ignore[arg-type]
+
+
 def _ablation(case: Case) -> Case:
     return dataclasses.replace(case, name=f"ablation-{case.name}", peers=tuple(VARIANTS))
 
@@ -122,6 +127,16 @@ SUITES: dict[str, list[Case]] = {
         _deterministic(_grid_case(256, 16384, causal=True)),
         _deterministic(_model("gqa")),
         *map(_deterministic, _off_grid("four-heads", length=8192, heads=4)),
+    ],
+    "options": [
+        *(
+            _option(field, _grid_case(head_dim, length, causal))
+            for field in ("max_logit", "precise")
+            for head_dim, length, causal in ((64, 4096, True), (128, 4096, True), (128, 16384, False))
+        ),
+        _option("traced", _model("gemma-2-local", heads=16, head_dim=256, window=4096, soft_cap=50.0)),
+        _option("traced", _model("gemma-3-local", kv_heads=16, window=1024)),
+        _option("traced", _model("gemma-3-global", kv_heads=16)),
     ],
     "features": [
         _model("packed", "cudnn", "fa3", "flex", documents=_DOCUMENTS),

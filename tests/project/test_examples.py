@@ -105,3 +105,17 @@ def test_pictures(example):
     ]
     curves = text_art.draw_curves({"a": [3, 2, 1], "b": [3, 1, np.nan]}, height=3)
     assert curves.splitlines()[:3] == ["  3.00 |*", "  2.00 | x", "  1.00 | ox"]
+
+
+@pytest.mark.slow
+def test_mean_flow_turns_noise_into_waves_in_one_step(example, capsys):
+    example("mean_flow").main(["--steps", "200"])
+    output = capsys.readouterr().out
+    assert figure("after one step:", output) < figure("the noise:", output) / 2
+
+
+def test_the_errors_of_d_query_are_by_head(example):
+    query, key, value = np.random.default_rng(0).normal(size=(3, 128, 2, 64))
+    means = 4 * np.random.default_rng(1).normal(size=(2, 1, 2, 64)) * [[0], [1]]
+    errors = example("gpt2_gradients").errors_by_head([query, key + means[0], value + means[1]])
+    assert errors["default"][1] > 0.05 and max(errors["default"][0], *errors["precise_backward"]) < 0.02
