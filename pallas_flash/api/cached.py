@@ -41,8 +41,8 @@ def cached_attention(
     new_lengths: ArrayLike | Sequence[int] | None = None,
     rotary: Rotary | RotaryTables | None = None,
     scale: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
-    logits_soft_cap: float | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    logits_soft_cap: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
@@ -111,7 +111,7 @@ def cached_attention(
     step = Step(*tokens, pages, cache.key_scale, cache.value_scale, starts, tree)  # type: ignore[call-arg]
     if 0 in (*step.query.shape, *cache.lengths.shape):
         return *steps.results(steps.nothing_to_do(step, returns_residual), is_packed), cache
-    reach = checks.window_reach(local_window_size)
+    reach = steps.known_reach(local_window_size)
     ask = functools.partial(_request, num_tokens=rows[-1], appends=key is not None, reach=reach)
     request = caches.by_sequence(ask, cache.lengths, cache, counts, failed)
     if checks.is_concrete(request):

@@ -44,8 +44,8 @@ def ragged_paged_attention(
     is_causal: bool = True,
     tree_mask: ArrayLike | None = None,
     scale: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
-    logits_soft_cap: float | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    logits_soft_cap: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
@@ -112,7 +112,7 @@ def ragged_paged_attention(
     )
     invariant = checks.as_flag("batch_invariant", batch_invariant)
     returns_residual = checks.as_flag("return_residual", return_residual)
-    ask = functools.partial(_request, num_tokens=len(query), reach=checks.window_reach(local_window_size))
+    ask = functools.partial(_request, num_tokens=len(query), reach=steps.known_reach(local_window_size))
     request, starts = caches.on_every_device(ask, pool, lengths, *bounds)
     step = Step(*tokens, pool, *scales, starts, tree)  # type: ignore[call-arg]
     if 0 in (*query.shape, *batch):

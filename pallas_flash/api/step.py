@@ -55,6 +55,11 @@ def arguments_of(logits_soft_cap: Any, alibi_slopes: Any, score_mod: Any, mask_m
     return Arguments(features=features, **rest)  # type: ignore[arg-type]
 
 
+def known_reach(window: Any) -> int | None:
+    """Under a traced window, a call needs the pages of all tokens."""
+    return checks.window_reach(checks.split_window(window, 0)[0])
+
+
 def describe(
     step: Step, request: Request, arguments: Arguments, batch_invariant: bool, returns_residual: bool
 ) -> CachedProblem:

@@ -35,11 +35,14 @@ class FlaxSettings:
     dropout_rng: jax.Array | None
     broadcast_dropout: bool
     sow_into: "nnx.Module | linen.Module | None"
+    sow_max_logit_into: "nnx.Module | linen.Module | None" = None
     force_fp32_for_softmax: bool = False
     value_dim: int | None = None  # Of a latent layer, which gives its keys for values too.
 
     @classmethod
-    def of(cls, module: Any, dropout_rng: jax.Array | None, sow_weights: bool, **given: Any) -> Self:
+    def of(
+        cls, module: Any, dropout_rng: jax.Array | None, sow_weights: bool, sow_max_logit: bool, **given: Any
+    ) -> Self:
         """For a call of either module. Without a `dropout_rng` it drops nothing."""
         return cls(
             dtype=module.dtype,
@@ -48,6 +51,7 @@ class FlaxSettings:
             dropout_rng=dropout_rng,
             broadcast_dropout=module.broadcast_dropout,
             sow_into=module if sow_weights else None,
+            sow_max_logit_into=module if checks.as_flag("sow_max_logit", sow_max_logit) else None,
             value_dim=module.value_dim,
             **given,
         )
@@ -122,11 +126,19 @@ def _attend_rotated(
     arguments |= {"mask": settings.mask, "precision": settings.precision}
     dtype = settings.result_dtype(query.dtype)
     if settings.sow_into is not None:
-        _sow(settings.sow_into, _dense_weights(query.astype(dtype), key.astype(dtype), arguments))
+        _sow(
+            settings.sow_into,
+            "attention_weights",
+            _dense_weights(query.astype(dtype), key.astype(dtype), arguments),
+        )
     if settings.dropout_rate != 0:
         arguments |= {name: getattr(settings, name) for name in _DROPOUT}
-    results = dot_product_attention(query, key, value, **arguments)
+    sown = {} if settings.sow_max_logit_into is None else {"return_max_logit": True}
+    results = dot_product_attention(query, key, value, **arguments | sown)
     output, *rest = results if isinstance(results, tuple) else (results,)
+    if settings.sow_max_logit_into is not None:
+        largest = rest[-1] if arguments.get("return_max_logit") else rest.pop()
+        _sow(settings.sow_max_logit_into, "max_logit", largest.max(range(largest.ndim - 1), initial=-jnp.inf))
     return output.astype(dtype), *rest
 
 
@@ -142,12 +154,13 @@ def _dense_weights(query: jax.Array, key: jax.Array, arguments: dict[str, Any]) 
         "implementation": "xla",
         "config": None,
         "return_residual": False,
+        "return_max_logit": False,
     }
     return jnp.swapaxes(dot_product_attention(query, key, one_hot, **portable), -3, -2)
 
 
-def _sow(module: "nnx.Module | linen.Module", weights: jax.Array) -> None:
+def _sow(module: "nnx.Module | linen.Module", name: str, value: jax.Array) -> None:
     if isinstance(module, linen.Module):
-        module.sow("intermediates", "attention_weights", weights)
+        module.sow("intermediates", name, value)
     else:
-        module.sow(from_nnx("Intermediate"), "attention_weights", weights)
+        module.sow(from_nnx("Intermediate"), name, value)

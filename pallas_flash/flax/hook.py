@@ -91,11 +91,12 @@ def _attention_fn(
 
 
 def _checked(options: Options) -> dict[str, Any]:
-    if options.get("return_residual"):
-        raise TypeError(
-            "return_residual cannot be given to an attention_fn, of which Flax takes one array. "
-            "Give it to the call of FlashAttention or LinenFlashAttention."
-        )
+    for name in ("return_residual", "return_max_logit"):
+        if options.get(name):
+            raise TypeError(
+                f"{name} cannot be given to an attention_fn, of which Flax takes one array. "
+                "Give it to the call of FlashAttention or LinenFlashAttention."
+            )
     return checked_options(options)
 
 

@@ -64,6 +64,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
     deterministic_backward: bool = False
     quantization: FP8 | None = None
     value_dim: int | None = None
+    precise_backward: bool = False
 
     def __post_init__(self) -> None:
         refuse_attention_fn(self.attention_fn)
@@ -92,6 +93,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         new_lengths: ArrayLike | None = None,
         batch_invariant: bool | None = None,
         tree_mask: ArrayLike | None = None,
+        sow_max_logit: bool = False,
         **options: Any,
     ) -> Any:
         """Maps `[..., T, features]` to `[..., T, out_features]`, as Flax's module does.
@@ -103,6 +105,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
         Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
         `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may be packed.
         With `return_residual=True`, the attention's log-sum-exp, `[..., T, N]`, follows the output.
+        `sow_max_logit` sows each head's largest score, `[N]`, as the intermediate `"max_logit"`.
         """
         options = options_for_call(self, options)
         options |= cache_options(
@@ -116,6 +119,7 @@ class LinenFlashAttention(linen.MultiHeadDotProductAttention, kw_only=True):
             self,
             self._dropout_rng(deterministic, dropout_rng),
             sow_weights,
+            sow_max_logit,
             mask=mask,
             input_positions=input_positions,
             force_fp32_for_softmax=self.force_fp32_for_softmax,

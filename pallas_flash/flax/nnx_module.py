@@ -47,7 +47,9 @@ class FlashAttention(nnx.MultiHeadAttention):
     With `value_dim` the layer is latent: it projects no values, which are its keys' first channels.
     """
 
-    value_dim: int | None = None  # For a layer that version 0.1.0 pickled.
+    # For a layer that version 0.1.0 pickled.
+    value_dim: int | None = None
+    precise_backward: bool = False
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         deterministic_backward: bool = False,
         quantization: FP8 | None = None,
         value_dim: int | None = None,
+        precise_backward: bool = False,
         **flax_arguments: Any,
     ) -> None:
         super().__init__(num_heads, in_features, *args, **flax_arguments)
@@ -85,6 +88,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         self.config = config
         self.deterministic_backward = deterministic_backward
         self.quantization = quantization
+        self.precise_backward = precise_backward
         if value_dim is not None:
             self._make_latent(value_dim, flax_arguments)
 
@@ -119,6 +123,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         new_lengths: ArrayLike | None = None,
         batch_invariant: bool | None = None,
         tree_mask: ArrayLike | None = None,
+        sow_max_logit: bool = False,
         **options: Any,
     ) -> Any:
         """Maps `[..., T, in_features]` to `[..., T, out_features]`, as Flax's module does.
@@ -130,6 +135,7 @@ class FlashAttention(nnx.MultiHeadAttention):
         Given a `KVCache` or a `PagedKVCache`, it runs `pallas_flash.cached_attention`, with `new_lengths`,
         `batch_invariant` and `tree_mask`, and returns the output and the next cache. Inputs may be packed.
         With `return_residual=True`, the attention's log-sum-exp, `[..., T, N]`, follows the output.
+        `sow_max_logit` sows each head's largest score, `[N]`, as the intermediate `"max_logit"`.
         """
         refuse_attention_fn(self.attention_fn)
         options = options_for_call(self, {"is_causal": is_causal, **options})
@@ -139,7 +145,9 @@ class FlashAttention(nnx.MultiHeadAttention):
         )
         query, key, value = self._project(inputs_q, inputs_k, inputs_v, qkv_sharding)
         dropout_rng = self._dropout_rng(deterministic, rngs)
-        settings = FlaxSettings.of(self, dropout_rng, sow_weights, mask=mask, input_positions=input_positions)
+        settings = FlaxSettings.of(
+            self, dropout_rng, sow_weights, sow_max_logit, mask=mask, input_positions=input_positions
+        )
         out = functools.partial(self.out, out_sharding=out_sharding)
         if cache is not None:
             return projected(out, serve(query, key, value, cache, settings, options))

@@ -40,12 +40,14 @@ LAYER_OPTIONS = (
     "config",
     "deterministic_backward",
     "quantization",
+    "precise_backward",
 )
 
 # What only a module's call takes.
 _CALL_ONLY = OPTIONS.difference(LAYER_OPTIONS) | {
     "mask",
     "sow_weights",
+    "sow_max_logit",
     "input_positions",
     "cache",
     "new_lengths",

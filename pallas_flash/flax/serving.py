@@ -13,7 +13,7 @@ from pallas_flash.flax.options import Options
 
 _TAKEN = frozenset(inspect.signature(cached_attention).parameters)
 # A cache is causal whatever the layer says, as with `decode=True`, and has no backward pass.
-_WITHOUT_MEANING = ("is_causal", "deterministic_backward")
+_WITHOUT_MEANING = ("is_causal", "deterministic_backward", "precise_backward")
 
 
 def serve(
@@ -74,5 +74,9 @@ def _refuse_flax_settings(settings: FlaxSettings) -> None:
         raise ValueError(
             f"dropout_rate={settings.dropout_rate} cannot apply with a cache. Set deterministic=True."
         )
-    if settings.sow_into is not None:
-        raise ValueError("sow_weights=True cannot be given with a cache. Call the layer without one.")
+    for name, module in {
+        "sow_weights": settings.sow_into,
+        "sow_max_logit": settings.sow_max_logit_into,
+    }.items():
+        if module is not None:
+            raise ValueError(f"{name}=True cannot be given with a cache. Call the layer without one.")

@@ -30,10 +30,13 @@ METHODS = {
 LAYER_OPTIONS = (
     "is_causal=False, local_window_size=None, rotary=None, scale=None, logits_soft_cap=None, "
     "alibi_slopes=None, score_mod=None, mask_mod=None, implementation=None, config=None, "
-    "deterministic_backward=False, quantization=None"
+    "deterministic_backward=False, quantization=None, value_dim=None, precise_backward=False"
 )
 INPUTS = "self, inputs_q, inputs_k=None, inputs_v=None, *"
-ADDED = "input_positions=None, cache=None, new_lengths=None, batch_invariant=None, tree_mask=None, **options"
+ADDED = (
+    "input_positions=None, cache=None, new_lengths=None, batch_invariant=None, tree_mask=None, "
+    "sow_max_logit=False, **options"
+)
 
 
 def signature(function):

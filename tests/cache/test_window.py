@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pallas_flash import cached_attention
 from tests.support import caches
 from tests.support.backends import also_interpreted, quick
 
@@ -41,3 +42,19 @@ def test_missing_pages_behind_the_window(tokens, backend):
     np.testing.assert_array_equal(grown.page_table, table)
     output, *rest = (x[:2] for x in (output, new[0].astype(np.float32), *meant, step.after, step.counts))
     caches.assert_attends(np.asarray(output), *rest, **window)
+
+
+@quick()
+@also_interpreted
+@pytest.mark.parametrize("tokens", [130, 24, 1], ids=["long-prefill", "prefill", "decode"])
+def test_a_traced_window_and_cap(tokens, backend):
+    options = {"local_window_size": (8, 0), "logits_soft_cap": 2.0}
+    step = caches.Step("window", before=(32, 150, 3), T=tokens, N=2, K=1, page_size=16, options=options)
+    new, cache, meant = step.draw()
+
+    def attend(reach, cap):
+        traced = {"local_window_size": (reach, 0), "logits_soft_cap": cap}
+        return cached_attention(*new, cache, implementation=backend.name, **traced)[0]
+
+    output = np.asarray(caches.jit(attend)(8, 2.0))
+    caches.assert_attends(output, new[0].astype(np.float32), *meant, step.after, step.counts, **options)

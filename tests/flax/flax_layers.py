@@ -62,11 +62,12 @@ class NnxLayer:
         rngs = None if key is None else nnx.Rngs(dropout=key)
         return self._load(parameters)(*inputs, rngs=rngs, **arguments)
 
-    def weights(self, parameters, *inputs, **arguments):
-        call = nnx.capture(self._load(parameters), nnx.Intermediate)
-        _, sown = call(*inputs, sow_weights=True, **arguments)
-        (weights,) = sown["attention_weights"].get_value()
-        return weights
+    def sown(self, parameters, *inputs, name, **arguments):
+        output, sown = nnx.capture(self._load(parameters), nnx.Intermediate)(*inputs, **arguments)
+        return output, *sown[name].get_value()
+
+    def weights(self, *given, **arguments):
+        return self.sown(*given, name="attention_weights", sow_weights=True, **arguments)[1]
 
     def generate(self, parameters, chunks, capacity, calls=None):
         """Decodes the chunks in turn. Returns the outputs, and the cache after each chunk."""
@@ -97,10 +98,11 @@ class LinenLayer:
         rngs = None if key is None else {"dropout": key}
         return self.module.apply({"params": parameters}, *inputs, rngs=rngs, **arguments)
 
-    def weights(self, parameters, *inputs, **arguments):
-        _, sown = self(parameters, *inputs, sow_weights=True, mutable="intermediates", **arguments)
-        (weights,) = sown["intermediates"]["attention_weights"]
-        return weights
+    def sown(self, parameters, *inputs, name, **arguments):
+        output, sown = self(parameters, *inputs, mutable="intermediates", **arguments)
+        return output, *sown["intermediates"][name]
+
+    weights = NnxLayer.weights
 
     def generate(self, parameters, chunks, capacity, calls=None):
         whole = np.zeros((*chunks[0].shape[:-2], capacity, FEATURES), np.float32)

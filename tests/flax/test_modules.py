@@ -82,6 +82,7 @@ def test_options_reach_the_library(api, ours, monkeypatch):
         "implementation": "hopper",
         "config": pallas_flash.Config(block_q=128, block_kv=128),
         "deterministic_backward": True,
+        "precise_backward": False,
         "quantization": pallas_flash.FP8(rotate=False),
         "precision": "highest",
     }
@@ -95,6 +96,14 @@ def test_sown_weights_match_flax(api, ours):
     parameters = stock(api).parameters(X)
     actual = jitted(ours(api, is_causal=True, local_window_size=3).weights, parameters, X)
     assert_close(actual, jitted(stock(api).weights, parameters, X, mask=WINDOW_MASK))
+
+
+def test_the_sown_max_logit_is_of_each_head(api):
+    parameters, layer = stock(api).parameters(X), flash(api, is_causal=True, precise_backward=True)
+    output, rows = jitted(layer, parameters, X, return_max_logit=True)
+    same, sown = jitted(layer.sown, parameters, X, name="max_logit", sow_max_logit=True)
+    assert rows.shape == (*X.shape[:-1], len(sown))
+    assert_close((same, sown), (output, rows.max((0, 1))))
 
 
 def test_nnx_train_eval_and_jit():

@@ -82,6 +82,7 @@ def test_input_positions_place_the_rotation():
         ({}, {"mask": np.ones((20, 20))}, "mask cannot be given with a cache"),
         ({}, {"segment_ids": np.ones((2, 20), int)}, "segment_ids cannot be given with a cache"),
         ({}, {"sow_weights": True}, "sow_weights"),
+        ({}, {"sow_max_logit": True}, "sow_max_logit"),
         ({}, {"cache": None, "new_lengths": [1, 1]}, "new_lengths needs a cache"),
         ({"config": Config(block_q=64)}, {}, "config cannot be given with a cache"),
         ({"decode": True}, {}, "cache cannot be given with decode=True"),
@@ -173,6 +174,7 @@ def test_a_latent_layer_decodes_with_its_residual():
         np.testing.assert_allclose(actual, wanted[:, :7], atol=1e-5)
 
 
-def test_the_hook_refuses_the_residual():
-    with pytest.raises(TypeError, match="return_residual cannot be given to an attention_fn"):
-        make_attention_fn(return_residual=True)
+@pytest.mark.parametrize("name", ["return_residual", "return_max_logit"])
+def test_the_hook_refuses_a_second_result(name):
+    with pytest.raises(TypeError, match=f"{name} cannot be given to an attention_fn"):
+        make_attention_fn(**{name: True})

@@ -82,7 +82,7 @@ def can_append(problem: CachedProblem, new: NewTokens, target: Target) -> bool:
     is_short = num_queries <= MOST_APPENDED and num_queries * problem.group_size <= ROWS
     can_round = pages.keys.dtype != jnp.float8_e4m3fn or configs.converts_fp8(target)
     is_plain = pages.values is not None and new.rotation.positions is None
-    sees_new_tokens = band.right == 0 and (band.left or 0) >= 0
+    sees_new_tokens = band.right == 0 and (band.left or 0) >= 0 and not band.has_traced_side
     return suits_cache(problem) and is_short and can_round and is_plain and sees_new_tokens
 
 
