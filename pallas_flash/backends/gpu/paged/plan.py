@@ -130,7 +130,7 @@ def _demand(band: Band, starts: Ref | None, number: Array, batch_shape: Shape, d
     if starts is not None:
         tokens = jnp.maximum(starts[sequence + 1] - starts[sequence], 0)
     tokens, (start, stop) = jnp.where(is_own, tokens, 0), band.key_span(0, division.num_queries)
-    hidden = (band.query_limit >> 1) * sum(side is not None for side in (band.left, band.right))
+    hidden = (band.query_limit >> 1) * sum(side is not None for side in band.sides)
     keys = jnp.where(tokens > 0, jnp.maximum(stop - start - hidden, 0), 0)
     return _Demand(tokens, division.count_tiles(tokens) * division.key_heads, keys)
 
