@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import pallas_flash
@@ -58,6 +59,17 @@ def test_few_queries(case, backend):
 def test_few_queries_interpreted(backend):
     caches.skip_unless_preferred(backend)
     harness.check(EVERYTHING, backend)
+
+
+@quick()
+@kernels_only
+def test_the_largest_logit_of_a_split_tile(backend):
+    """Scores grow slowly along a walk, so that a lazy maximum stays behind in each part."""
+    caches.skip_unless_preferred(backend)
+    query = np.ones((1, 3, 8, 16), jnp.bfloat16)
+    key = np.broadcast_to(np.linspace(1, 0, 1024)[:, None, None], (1, 1024, 1, 16)).astype(jnp.bfloat16)
+    _, largest = jax.jit(harness.attention_on(backend, return_max_logit=True))(query, key, key)
+    np.testing.assert_allclose(largest, 4, atol=2e-5)
 
 
 @quick(hopper=["1-4096-None-True"], ampere=["1-4096-None-True"])

@@ -36,9 +36,16 @@ def scratch(tiles: ForwardTiles, pages: Pages, dtype: Any) -> forward.Scratch:
     )
 
 
+class _Arithmetic(SixteenBits):
+    def __init__(self, kernel: forward.Kernel) -> None:
+        super().__init__(kernel)
+        if kernel.inputs.rules.keeps_largest:  # A part leaves only one maximum to the merge.
+            self.softmax = self.softmax._replace(slack=0.0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel(LoadingKernel, forward.Kernel):  # type: ignore[misc]
-    make_arithmetic: Any = SixteenBits
+    make_arithmetic: Any = _Arithmetic
 
     def run(self) -> None:
         def compute() -> None:
