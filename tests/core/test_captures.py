@@ -115,6 +115,8 @@ TABLE = jnp.zeros(9, jnp.float32)
     [
         (lambda s, b, h, i, j: s + TABLE[j - i], 1),
         (lambda s, b, h, i, j: s * TABLE[jnp.abs(-j + 3 + i) // 2] + jnp.tanh(TABLE[h + i - j]), 2),
+        (functools.partial(t5, TABLE[:, None]), 1),
+        (lambda s, b, h, i, j: s + TABLE[(j > -i).astype(jnp.int32)], 0),
         (lambda s, b, h, i, j: s + TABLE[h] * (j - i), 0),
         (lambda s, b, h, i, j: s + TABLE[j + i], 0),
         (lambda s, b, h, i, j: s + TABLE[j - i - i], 0),

@@ -76,6 +76,11 @@ def check(case, backend, gain=1.0):
         reference.assert_accurate(name, *results, dtype=case.dtype, soft_cap="logits_soft_cap" in arguments)
 
 
+SCALARS = {
+    "scale": np.array(0.2, np.float32),
+    "logits_soft_cap": np.array(2, np.float32),
+    "alibi_slopes": slopes(),
+}
 LENGTHS = {"B": 2, "query_seq_lengths": int32(150, 60), "key_value_seq_lengths": int32(0, 131)}
 
 
@@ -105,7 +110,7 @@ LENGTHS = {"B": 2, "query_seq_lengths": int32(150, 60), "key_value_seq_lengths":
     varying(Case("value", T=200), "value"),
     varying(Case("sinks", T=100, sinks=weights("N")), "sinks"),
     varying(Case("gates", T=100, score_mod=Partial(gated, weights("BNT"))), "score_mod"),
-    varying(Case("scale", T=100, scale=np.array(0.1, np.float32)), "scale"),
+    varying(Case("scalars", T=100, **SCALARS), "query", "scale", "logits_soft_cap", "alibi_slopes"),
 )
 def test_tangents(case, backend):
     check(case, backend)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,8 +21,9 @@ from pallas_flash.core.tile import Tile
 type Factor = Array | float
 
 _NO_CAP = 2.0**36  # Stands for an infinite one: it changes no score that the softmax can take.
-_TANH_SERIES: Any = 1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925  # Of `tanh(u) / u`, in u².
-_SERIES_LIMIT = 0.35  # Up to this u, the series is as good as float32.
+# Of `(tanh(u) - u tanh'(u)) / u³`, in u².
+_SERIES: Any = 2 / 3, -8 / 15, 34 / 105, -496 / 2835, 2764 / 31185, -87376 / 2027025
+_SERIES_LIMIT = 0.5  # Up to this u, the series is within 1e-5.
 
 
 class Scores(NamedTuple):
@@ -33,7 +35,7 @@ class Scores(NamedTuple):
     values: Array
     factor: Factor
     drop: Callable[[Array], Array] = lambda weights: weights  # For the weights that they become.
-    weight_dtype: Any = None  # If given, the softmax rounds the weights to it before it sums them.
+    weight_dtype: Any = None  # If given, the softmax sums the weights as they will be rounded, to this.
     keeps_largest: bool = False  # Whether each row's true maximum is asked for.
 
     def multiplied(self) -> Array:
@@ -51,7 +53,7 @@ class ScoreFeature(Feature, abc.ABC):
         """The new scores, divided by `factor`. The feature's operands have been read on `tile`."""
 
     def trained(self, scores: Scores, tile: Tile, factor: Factor) -> Array:
-        """`apply`, where operands are differentiated. `factor` is the feature's own, held constant."""
+        """`apply`, under a first derivative by operands. `factor` is the feature's own, held constant."""
         return self.apply(scores, tile)
 
     def factor(self, before: Factor) -> Factor:
@@ -105,18 +107,28 @@ class SoftCap(ScoreFeature):
         return jnp.tanh(scores.values * (scores.factor / self.cap))
 
     def trained(self, scores: Scores, tile: Tile, factor: Factor) -> Array:
-        """For small u the derivative by the cap, `tanh(u) - u tanh'(u)`, would be lost in tanh's error."""
         if self.traced is None:
             return self.apply(scores, tile)
-        plain = scores.multiplied()
-        ratio = plain * (1 / self.traced)
-        is_small = jnp.abs(ratio) < _SERIES_LIMIT
-        square = jnp.where(is_small, ratio * ratio, 0)
-        series = functools.reduce(lambda total, term: total * square + term, _TANH_SERIES[::-1])
-        return jnp.where(is_small, plain * series, self.traced * jnp.tanh(ratio)) * (1 / factor)
+        return _capped(scores.values * (scores.factor / factor), self.traced * (1 / factor))
 
     def factor(self, before: Factor) -> Factor:
         return self.cap
+
+
+@jax.custom_jvp
+def _capped(u: Array, cap: Array) -> Array:
+    """`cap * tanh(u / cap)`, at a cap of 1."""
+    return jnp.tanh(u)
+
+
+@_capped.defjvp
+def _capped_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """For small u, the two terms of the derivative by the cap agree to within the error of tanh."""
+    u, capped = primals[0], jnp.tanh(primals[0])
+    slope, is_small = 1 - capped * capped, jnp.abs(u) < _SERIES_LIMIT
+    series = functools.reduce(lambda total, term: total * (u * u) + term, _SERIES[::-1])
+    by_cap = jnp.where(is_small, u * u * u * series, capped - u * slope)
+    return capped, slope * tangents[0] + by_cap * tangents[1]
 
 
 def _traced_cap(given: Any, call: Reader) -> Array:

@@ -25,7 +25,7 @@ class Rows(Protocol):
     def max(self, tile: Array) -> Array: ...
 
     def partial_sum(self, tile: Array) -> Array:
-        """Sums as far as is cheap, leaving a narrow tile for `sum` to finish."""
+        """Sums as far as is cheap, leaving a narrow tile for `sum` to finish. Kernels take 16 bits too."""
 
     def sum(self, tile: Array) -> Array: ...
 
@@ -65,9 +65,9 @@ class OnlineSoftmax(NamedTuple):
         """Returns the state after a row's first block, and that block's weights."""
         # Starting from the lowest float rather than -inf keeps `-inf - -inf` out of rows that see nothing.
         maximum = jnp.maximum(self._row_max(scores), jnp.finfo(scores.values.dtype).min)
-        weights, summed = _rounded(self._weights(scores, maximum), scores)
+        weights = self._weights(scores, maximum)
         largest = maximum if scores.keeps_largest and self.slack else None
-        return Running(maximum, self.rows.partial_sum(summed), largest), scores.drop(weights)
+        return Running(maximum, self._partial_sum(weights, scores), largest), scores.drop(weights)
 
     def update(self, state: Running, scores: Scores) -> tuple[Running, Array, Array]:
         """Returns the new state, the block's weights, and the factor that rescales earlier blocks."""
@@ -77,8 +77,8 @@ class OnlineSoftmax(NamedTuple):
         if self.slack and (largest is not None or not scores.keeps_largest):
             maximum = jnp.where((maximum - state.maximum) * to_log2 <= self.slack, state.maximum, maximum)
         rescale = jnp.exp2((state.maximum - maximum) * to_log2)
-        weights, summed = _rounded(self._weights(scores, maximum), scores)
-        total = state.total * self.rows.spread(rescale, state.total) + self.rows.partial_sum(summed)
+        weights = self._weights(scores, maximum)
+        total = state.total * self.rows.spread(rescale, state.total) + self._partial_sum(weights, scores)
         return Running(maximum, total, largest), scores.drop(weights), rescale
 
     def finish(self, state: Running, rules: Rules) -> tuple[Array, Statistics]:
@@ -103,6 +103,11 @@ class OnlineSoftmax(NamedTuple):
             statistics = statistics._replace(largest=jnp.where(is_empty, -jnp.inf, largest))
         return jnp.where(is_empty, 0, 1 / total) * rules.output_factor, statistics
 
+    def _partial_sum(self, weights: Array, scores: Scores) -> Array:
+        if scores.weight_dtype is None:
+            return self.rows.partial_sum(weights)
+        return self.rows.partial_sum(weights.astype(scores.weight_dtype))
+
     def _row_max(self, scores: Scores) -> Array:
         maximum = self.rows.max(scores.values)
         return maximum if self.unbounded else maximum * (scores.factor * LOG2E)
@@ -124,14 +129,6 @@ class OnlineSoftmax(NamedTuple):
         head = lax.slice(exponents, (0, 0), (len(exponents), split))
         tail = lax.slice(exponents, (0, split), exponents.shape)
         return jnp.concatenate([polynomial_exp2(head), jnp.exp2(tail)], axis=-1)
-
-
-def _rounded(weights: Array, scores: Scores) -> tuple[Array, Array]:
-    """The weights for the matmul, and those to sum."""
-    if scores.weight_dtype is None:
-        return weights, weights
-    rounded = weights.astype(scores.weight_dtype)
-    return rounded, rounded.astype(weights.dtype)
 
 
 def rebase(maximum: Array, joint_maximum: Array, factor: Array | float, unbounded: bool) -> Array:

@@ -4,6 +4,7 @@ With P the weights and Ṡ the tangent of the scores, `r = rowsum(P Ṡ)` is the
 `Ȯ = (P Ṡ) V + P V̇ - r O`. P is recomputed from the saved statistics, and O is the saved output.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -43,31 +44,32 @@ def on_tile(
     scores = rules.scores(products, tile)
     weights = recomputed_weights(rules, scores, terms.log2_sum, terms.maximum)
     captures = {index: x for index, x in t_operands.items() if is_capture(x)}
-    operands = tile.read({index: x for index, x in t_operands.items() if index not in captures})
     parts = [rules.along_captures(products, tile, captures)] if captures else []
-    if t_products is not None or operands:
-        parts.append(_through_features(rules, products, t_products and t_products(), operands, tile))
+    # One input at a time: Mosaic GPU cannot lower the sum that JAX makes of two tangents.
+    rules = dataclasses.replace(rules, features=tile.read(rules.features))
+    parts += [_along_operand(rules, products, tile, n, x) for n, x in t_operands.items() if n not in captures]
+    if t_products is not None:
+        parts.append(jax.jvp(lambda x: rules.scores(x, tile).multiplied(), (products,), (t_products(),))[1])
     return weights, weights * functools.reduce(jnp.add, parts) if parts else None
 
 
-def _through_features(
-    rules: Rules, products: Array, t_products: Any, t_operands: Mapping[int, Array], tile: Tile
-) -> Array:
-    features, factors = tile.read(rules.features), rules.factors
+def _along_operand(rules: Rules, products: Array, tile: Tile, index: int, tangent: Array) -> Array:
+    """The features' operands have been read."""
+    factors = rules.factors
 
-    def scores(varied: Array | None, operands: Mapping[int, Array]) -> Array:
-        values = products if varied is None else varied
-        for number, feature in enumerate(with_leaves(features, operands)):
-            before = Scores(values, factors[number])
+    def scores(operand: Array) -> Array:
+        values = products
+        for number, feature in enumerate(with_leaves(rules.features, {index: operand})):
+            before, has_it = (
+                Scores(values, factors[number]),
+                any(x is operand for x in jax.tree.leaves(feature)),
+            )
             values = (
-                feature.trained(before, tile, factors[number + 1])
-                if operands
-                else feature.apply(before, tile)
+                feature.trained(before, tile, factors[number + 1]) if has_it else feature.apply(before, tile)
             )
         return Scores(values, factors[-1]).multiplied()
 
-    operands = {index: jax.tree.leaves(features)[index] for index in t_operands}
-    return jax.jvp(scores, (None if t_products is None else products, operands), (t_products, t_operands))[1]
+    return jax.jvp(scores, (jax.tree.leaves(rules.features)[index],), (tile.read(tangent),))[1]
 
 
 def fit_float16(tiles: Sequence[Array], descale: Array, rows: Rows) -> tuple[list[Array], Array]:

@@ -23,6 +23,7 @@ _RAGGED = "tests.cache.test_ragged"
 # The twins that no tiny kernel here uses, under the GPU test that runs their instructions.
 TESTED_ELSEWHERE = {
     "tests.api.test_conformance.test_deterministic_backward": ["ampere.grid.run"],
+    "tests.api.test_precise_backward.test_d_query_is_accurate": ["common.tile.sum_of_16_bits"],
     "tests.core.test_captures.test_gradients": [
         "common.user_functions.scatter.add_floats",
         "common.user_functions.scatter.add_integers",

@@ -17,7 +17,7 @@ from pallas_flash.backends.gpu.ptx.assembly import PER_ROW, TILE_ROWS, inline, w
 class NarrowRows(RegisterRows):
     """A partial sum is laid out as one value for each row, though each of its four threads has its own."""
 
-    @with_twin(lambda self, tile: tile.sum(1))
+    @with_twin(lambda self, tile: tile.sum(1, jnp.float32))
     def partial_sum(self, tile: Array) -> Array:
         pairs = super().partial_sum(tile)
         return inline(_add_neighbours, [pairs], jax.ShapeDtypeStruct((TILE_ROWS,), jnp.float32))

@@ -61,6 +61,8 @@ class RegisterRows:
         return tile.max(1)
 
     def partial_sum(self, tile: Array) -> Array:
+        if tile.dtype != jnp.float32:
+            return sum_of_16_bits(tile)
         pieces = (lax.slice(tile, (0, start), (TILE_ROWS, start + 8)) for start in range(0, tile.shape[1], 8))
         return functools.reduce(operator.add, pieces)
 
@@ -69,6 +71,16 @@ class RegisterRows:
 
     def spread(self, row_values: Array, like: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(row_values, like.shape, [0]), TILE)
+
+
+@assembly.with_twin(lambda tile: RegisterRows().partial_sum(tile.astype(jnp.float32)))
+def sum_of_16_bits(tile: Array) -> Array:
+    """A matmul with eighths, which leaves in each of 8 columns an eighth of the row's sum."""
+    name, eighths = ("bf16", "0x3e003e00") if tile.dtype == jnp.bfloat16 else ("f16", "0x30003000")
+    instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32"
+    lefts = (f"$tile[{first}:{first + 4}]" for first in range(0, tile.shape[1] // 4, 4))
+    lines = (f"{instruction} {{$out}}, {{{left}}}, {{right, right}}, {{$out}};" for left in lefts)
+    return ptx("\n".join([f".reg .b32 right; mov.b32 right, {eighths};", *lines]), zeros(8), tile=tile)
 
 
 def masked_scores(rules: Rules, products: Array, tile: RegisterTile, is_partial: Array) -> Scores:

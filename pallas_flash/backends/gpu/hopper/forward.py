@@ -201,7 +201,10 @@ class Kernel(ForwardKernel[Scratch, ForwardTiles]):
             slot = self.shared.query_pipeline.ready.slot(self.query_item(work.job.number))
             through = self.shared.queries[slot].columns(0, self.arithmetic.value_size)
             copies.store_tiles([output], [through], [self.output(work, self.part)])
-            self.store_remainder(work, self.part, output)
+            if self.outputs.remainder is not None:
+                copies.wait_for_stores()  # The output has left the slot.
+                target = self.output(work, self.part)._replace(ref=self.outputs.remainder)
+                copies.store_tiles([self.remainder(output)], [through], [target])
         else:
             self.store_float32(work, self.part, output)
         self.store_statistics(work, self.part, statistics)

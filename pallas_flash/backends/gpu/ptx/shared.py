@@ -49,7 +49,7 @@ class Buffer:
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A window on a slot. It starts at a multiple of 8 rows. Only a matmul's may start within a panel."""
+    """A window on a slot. It starts at a multiple of 8 rows, and at the first column of a panel."""
 
     ref: Ref
     slot: Index
@@ -85,8 +85,7 @@ class Matrix:
     def offset(self) -> Any:
         """In bytes from the start of the buffer."""
         panel = self.slot * (self.ref.shape[2] // PANEL) + self.column // PANEL
-        start = panel * self.panel_bytes + self.row * ROW_BYTES
-        return start + 2 * (self.column % PANEL) if self.column % PANEL else start
+        return panel * self.panel_bytes + self.row * ROW_BYTES
 
     @property
     def address(self) -> Array:

@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
     block_kv: int
     stages: int = 8  # At most: as many as fit.
     query_stages: int = 1
-    turns: bool = True
+    turns: bool = False
 
     @property
     def warpgroups(self) -> int:

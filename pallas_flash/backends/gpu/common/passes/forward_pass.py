@@ -76,7 +76,7 @@ def run(
 ) -> Result:
     """`start` launches the kernel, with these `inputs` for the usual ones. `dtype` is that of the output.
 
-    Where the output's remainder is kept, a kernel that does not call `store_remainder` writes float32.
+    Where the output's remainder is kept, a kernel that does not store it writes float32.
     """
     query, key, value = map(flat_batch, (problem.query, problem.key, problem.value))
     rules, parts = problem.rules, schedule.parts
@@ -212,8 +212,10 @@ class ForwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
 
     def store_remainder(self, work: Work, part: Index, output: Array) -> None:
         if (ref := self.outputs.remainder) is not None:
-            rounded = keep_wide(output.astype(ref.dtype)).astype(output.dtype)
-            direct.store_tokens(output - rounded, self.output(work, part)._replace(ref=ref))
+            direct.store_tokens(self.remainder(output), self.output(work, part)._replace(ref=ref))
+
+    def remainder(self, output: Array) -> Array:
+        return output - keep_wide(output.astype(self.outputs.remainder.dtype)).astype(output.dtype)
 
     def store_statistics(self, work: Work, part: Index, statistics: Any) -> None:
         head = work.job.head * self.schedule.parts + work.job.part

@@ -17,13 +17,14 @@ from jax.interpreters import partial_eval
 
 from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.core.features.functions import Program, UserFunction, equations_in
-from pallas_flash.core.features.scores import ScoreFunction, Scores
+from pallas_flash.core.features.scores import ScoreFeature, ScoreFunction, Scores
 from pallas_flash.core.operands import Capture, pytree, static
 from pallas_flash.core.problem import Problem, Rules
 from pallas_flash.core.tile import Index, Tile
 
 _OVERHANG = 256  # The most by which a tile reaches past the last query or key.
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 # A term is `a i + b j`, plus what depends on neither or on the distance alone: (a, b). None for any other.
 type Slopes = tuple[int, int] | None
@@ -76,6 +77,14 @@ def tabulated(problem: Problem) -> Rules:
     """The same rules, for a kernel whose tiles have consecutive queries of one head."""
     features = (_tabulate(x, problem) if isinstance(x, ScoreFunction) else x for x in problem.rules.features)
     return dataclasses.replace(problem.rules, features=tuple(features))
+
+
+def is_bias(feature: ScoreFeature) -> bool:
+    """Whether a kernel is left with one operation on a score and a term, and so needs few registers."""
+    if not isinstance(feature, ScoreFunction):
+        return False
+    terms, rest = _split(feature.function.program, find_values)
+    return len(terms) == len(rest.jaxpr.eqns) == 1
 
 
 def _tabulate(feature: ScoreFunction, problem: Problem) -> ScoreFunction:
@@ -155,6 +164,8 @@ def _slopes_of(equation: Any, slopes: dict[Any, Slopes]) -> Slopes:
     ]
     if all(x == _LEVEL for x in each):
         return _LEVEL
+    if equation.primitive.name in _COMPARISONS:
+        return (-1, 1) if None not in each and sum(each[0]) == sum(each[1]) else None
     signs = _SIGNS.get(equation.primitive.name)
     if signs is None or None in each or equation.outvars[0].aval.dtype not in (jnp.int32, jnp.int64):
         return None

@@ -1,0 +1,75 @@
+"""Compiles the tangent kernels, trained tables and the training options for an absent H100."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_flash
+from tests.backends import test_compile
+from tests.backends.ampere_process import Training
+from tests.backends.test_compile import CAPPED, CAUSAL, FEATURES, LENGTH, SPILL_BUDGET, array, inputs
+from tests.core.test_captures import gated, swin, t5
+from tests.support.absent_gpu import compile_for_h100
+
+pytestmark = test_compile.pytestmark
+
+
+class Tangent(Training):
+    """All that is trained has a tangent."""
+
+    def run(self, query, key, value, d_output, trained, traced):
+        def attend(query, key, value, trained):
+            options = trained | traced | self.static
+            return pallas_flash.dot_product_attention(query, key, value, forward_mode=True, **options)
+
+        primals = query, key, value, trained
+        return jax.jvp(attend, primals, primals)
+
+
+class Largest(Training):
+    def run(self, query, key, value, d_output, trained, traced):
+        return pallas_flash.dot_product_attention(query, key, value, return_max_logit=True, **self.static)
+
+
+def learned(function, *shape):
+    return {"trained": {"score_mod": jax.tree_util.Partial(function, array(*shape, dtype=jnp.float32))}}
+
+
+SCALARS = {"local_window_size": (array(dtype=jnp.int32),) * 2, "logits_soft_cap": array(dtype=jnp.float32)}
+HEAD_SIZES, PRECISE = (64, 128, 192, 256), CAUSAL | {"precise_backward": True}
+CALLS = {
+    **{f"tangent-{size}": Tangent(inputs(LENGTH, size), CAUSAL) for size in HEAD_SIZES},
+    **{f"tangent-{size}-capped": Tangent(inputs(LENGTH, size), CAPPED) for size in HEAD_SIZES},
+    **{f"tangent-{size}-float32": Tangent(inputs(1000, size, dtype=jnp.float32), {}) for size in HEAD_SIZES},
+    "tangent-bias": Tangent(inputs(LENGTH, 128), FEATURES["bias"]),
+    "tangent-scalars": Tangent(
+        inputs(LENGTH, 64), {"trained": dict.fromkeys(("scale", "logits_soft_cap"), array(dtype=jnp.float32))}
+    ),
+    "tangent-t5": Tangent(inputs(LENGTH, 64), learned(t5, 16, 16)),
+    "t5": Training(inputs(2048, 64), learned(t5, 16, 16)),
+    "t5-deterministic": Training(inputs(2048, 128), learned(t5, 16, 16) | FEATURES["deterministic"]),
+    "swin": Training(inputs(144, 32), learned(swin, 23, 23, 16)),
+    "gates": Training(inputs(2048, 128), CAUSAL | learned(gated, 8, 16, 2048)),
+    **{f"precise-{size}": Training(inputs(LENGTH, size), PRECISE) for size in (64, 128, 256)},
+    **{f"largest-{size}": Largest(inputs(LENGTH, size), CAUSAL) for size in (64, 128, 256)},
+    "traced": Training(inputs(LENGTH, 128), {"traced": SCALARS}),
+    "trained-cap": Training(
+        inputs(LENGTH, 128), {"trained": {"logits_soft_cap": SCALARS["logits_soft_cap"]}}
+    ),
+}
+QUICK = ("hopper-tangent-128", "hopper-t5", "ampere-tangent-128")
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        pytest.param(backend, name, marks=[] if f"{backend}-{name}" in QUICK else pytest.mark.slow)
+        for backend in ("hopper", "ampere")
+        for name in CALLS
+    ],
+)
+def test_it_neither_spills_nor_waits_for_each_matmul(backend, name):
+    with pallas_flash.use_implementation(backend):
+        report = compile_for_h100(CALLS[name].run, *CALLS[name].arguments)
+    assert any("flash_tangent" in kernel for kernel in report.spill_bytes) == name.startswith("tangent")
+    assert not report.serialized and max(report.spill_bytes.values()) <= SPILL_BUDGET, report.spill_bytes
