@@ -133,7 +133,7 @@ def _attend_rotated(
         )
     if settings.dropout_rate != 0:
         arguments |= {name: getattr(settings, name) for name in _DROPOUT}
-    sown = {} if settings.sow_max_logit_into is None else {"return_max_logit": True}
+    sown: dict[str, Any] = {} if settings.sow_max_logit_into is None else {"return_max_logit": True}
     results = dot_product_attention(query, key, value, **arguments | sown)
     output, *rest = results if isinstance(results, tuple) else (results,)
     if settings.sow_max_logit_into is not None:

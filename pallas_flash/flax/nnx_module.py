@@ -97,11 +97,12 @@ class FlashAttention(nnx.MultiHeadAttention):
         check_value_dim(value_dim, self.head_dim)
         self.value_dim = int(value_dim)
         sizes: dict[str, Any] = {
+            "num_heads": self.num_heads,
             "in_features": 1,
             "qkv_features": self.num_heads * self.value_dim,
             "out_features": self.out_features,
         }
-        self.out = nnx.MultiHeadAttention(**flax_arguments | sizes | {"num_heads": self.num_heads}).out
+        self.out = nnx.MultiHeadAttention(**flax_arguments | sizes).out
         del self.value
 
     def __call__(
