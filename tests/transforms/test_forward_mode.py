@@ -123,6 +123,37 @@ def test_float32_tangents_may_have_any_size(gain, backend):
     check(Case("float32", T=150, dtype=jnp.float32, bias=normal("TS"), wrt=["bias"]), backend, gain)
 
 
+def stopped_tangent_loss(attend, x, direction):
+    output, tangent = jax.jvp(attend, (x,), (direction,))
+    return ((output - jax.lax.stop_gradient(tangent)).astype(jnp.float32) ** 2).sum()
+
+
+TRANSFORMATIONS = {
+    "vmap": lambda f, x, d: jax.vmap(lambda d: jax.jvp(f, (x,), (d,))[1])(jnp.stack([d, x])),
+    "linearize": lambda f, x, d: jax.linearize(f, x)[1](d),
+    "hessian": lambda f, x, d: jax.jvp(jax.grad(lambda x: (f(x).astype(jnp.float32) ** 2).sum()), (x,), (d,))[
+        1
+    ],
+    "stopped": lambda f, x, d: jax.grad(stopped_tangent_loss, 1)(f, x, d),
+}
+
+
+@quick()
+@kernels_only
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_under_other_transformations(name, backend):
+    arrays = np.random.default_rng(0).normal(size=(4, 1, 100, 1, 64)).astype(jnp.bfloat16)
+
+    def run(attend, query, key, value, direction):
+        return TRANSFORMATIONS[name](lambda x: attend(x, key, value), query, direction)
+
+    actual = jax.jit(functools.partial(run, harness.attention_on(backend, forward_mode=True)))(*arrays)
+    with harness.on_cpu():
+        exact = jax.jit(functools.partial(run, jax.nn.dot_product_attention))(*arrays.astype(np.float32))
+    # At most six roundings to bfloat16 lie between the inputs and the result.
+    assert np.linalg.norm(np.float32(actual) - np.asarray(exact)) <= 6 * 2**-8 * np.linalg.norm(exact)
+
+
 def kernels_in(function):
     x = jax.ShapeDtypeStruct((2, 1024, 4, 64), jnp.bfloat16)
     report = compile_for_h100(function, x, x)
@@ -133,12 +164,12 @@ def kernels_in(function):
 
 @compiles
 def test_a_loss_that_stops_the_tangents_gradient_runs_on_the_kernels():
-    def loss(x, direction):
-        attend = lambda x: harness.attention_on(HOPPER, forward_mode=True)(x, 2 * x, 3 * x)
-        output, tangent = jax.jvp(attend, (x,), (direction,))
-        return ((output - jax.lax.stop_gradient(tangent)).astype(jnp.float32) ** 2).sum()
-
-    assert kernels_in(jax.grad(loss)) == ["backward", "forward", "tangent"]
+    attend = lambda x: harness.attention_on(HOPPER, forward_mode=True)(x, 2 * x, 3 * x)
+    assert kernels_in(jax.grad(functools.partial(stopped_tangent_loss, attend))) == [
+        "backward",
+        "forward",
+        "tangent",
+    ]
 
 
 @compiles
