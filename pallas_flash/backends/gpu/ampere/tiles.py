@@ -25,6 +25,7 @@ class BackwardTiles(NamedTuple):
     warpgroups: int
     stages: int = 2  # Blocks of queries and of dO that shared memory holds.
     cache_bytes: int = 16 << 20
+    two_pass: bool = False  # Whether dS and P go to a workspace, for other kernels to multiply.
 
     @property
     def shares_keys(self) -> bool:

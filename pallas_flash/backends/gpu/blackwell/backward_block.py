@@ -136,7 +136,7 @@ class Block(BackwardKernel[Scratch, BackwardTiles]):
     def run(self) -> None:
         Roles(self.load, self.multiply, self.score, self.finish).run(self.schedule)
 
-    def for_each_step(self, keys: KeyBlock, first: Array, visit: Callable[[Step], None]) -> Array:
+    def visit_steps(self, keys: KeyBlock, first: Array, visit: Callable[[Step], None]) -> Array:
         """Returns the number of the next job's first step."""
 
         def visit_head(head: Head, start: Array) -> Array:
@@ -160,7 +160,7 @@ class Block(BackwardKernel[Scratch, BackwardTiles]):
             plgpu.copy_gmem_to_smem(source, target, terms.ready_for(step.number))
             self.load_queries(keys, step)
 
-        return self.for_each_step(keys, first, visit)
+        return self.visit_steps(keys, first, visit)
 
     def load_keys(self, keys: KeyBlock, ready: Ref) -> None:
         for ref, buffer in ((self.inputs.key, self.shared.keys), (self.inputs.value, self.shared.values)):
@@ -254,7 +254,7 @@ class Block(BackwardKernel[Scratch, BackwardTiles]):
             pipelines.weights.publish(step.number)
             pipelines.terms.release(step.number)
 
-        return self.for_each_step(keys, first, visit)
+        return self.visit_steps(keys, first, visit)
 
     def differentiate(
         self, keys: KeyBlock, step: Step, terms: Ref, half: int, products: Array, d_weights: Array
@@ -290,7 +290,7 @@ class Block(BackwardKernel[Scratch, BackwardTiles]):
                 total, lambda tile, _: finished(self.scaling(keys), tile), shared.staging, target
             )
 
-        end = self.for_each_step(keys, first, add_d_query)
+        end = self.visit_steps(keys, first, add_d_query)
         pipelines.d_keys.wait(job.number)  # dK and dV are complete. Implied by the last dQᵀ, after them.
         store(shared.d_key, Scaling.d_key, self.outputs.d_key)
         store(shared.d_value, Scaling.d_value, self.outputs.d_value)

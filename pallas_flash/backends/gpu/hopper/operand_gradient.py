@@ -14,8 +14,8 @@ from pallas_flash.backends.gpu.ptx.launch import specialize, warpgroup_index
 from pallas_flash.backends.gpu.ptx.shared import Buffer
 from pallas_flash.core.config import Target
 
-WARPGROUPS = 2
-BLOCK_Q = WARPGROUPS * TILE_ROWS
+# By the largest head size: the queries and keys of a block, and the stages.
+_TILES = {64: (128, 96, 8), 128: (128, 96, 4), 256: (128, 64, 2), 512: (64, 32, 2)}
 
 
 class Scratch(NamedTuple):
@@ -29,15 +29,16 @@ class Scratch(NamedTuple):
 
 def operand_gradient(given: Given, index: int, target: Target) -> Array:
     width = max(given.problem.head_sizes)
-    block_kv, stages = (96, 8 if width <= 64 else 4) if width <= 128 else (64, 2)
+    block_q, block_kv, stages = next(tiles for size, tiles in _TILES.items() if width <= size)
+    warpgroups = block_q // TILE_ROWS
     scratch = Scratch(
-        Buffer.declare(stages, BLOCK_Q, width, given.d_output.dtype),
+        Buffer.declare(stages, block_q, width, given.d_output.dtype),
         Buffer.declare(stages, block_kv, width, given.d_output.dtype),
-        Pipeline.declare(stages, readers=WARPGROUPS, copies=2),
+        Pipeline.declare(stages, readers=warpgroups, copies=2),
         Barriers.declare(1, from_loader=1),
     )
-    block = BLOCK_Q, block_kv
-    return _Kernel.differentiate(given, index, block, scratch, WARPGROUPS + 1, target.multiprocessors)
+    block = block_q, block_kv
+    return _Kernel.differentiate(given, index, block, scratch, warpgroups + 1, target.multiprocessors)
 
 
 class _Kernel(OperandKernel[Scratch]):
@@ -45,7 +46,7 @@ class _Kernel(OperandKernel[Scratch]):
         def load(ticket: Array, item: Array) -> Array:
             return self.sum_over_steps(ticket, item, self.load, None)[0]
 
-        specialize(WARPGROUPS, super().run, lambda: self.for_each_ticket(load))
+        specialize(self.block_q // TILE_ROWS, super().run, lambda: self.for_each_ticket(load))
 
     def load(self, step: Step, _: None) -> None:
         lefts, rights, pipeline, landing = self.shared

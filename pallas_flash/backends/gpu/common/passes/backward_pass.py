@@ -262,6 +262,16 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
             return visit_member(0, state)
         return lax.fori_loop(0, self.group_size, visit_member, state)
 
+    def for_each_step[S](self, tile: KeyBlock, visit: Any, done: Array, state: S) -> tuple[Array, S]:
+        """Calls `visit(head, step, item, state)` for each head and each of its blocks that see the tile."""
+
+        def visit_head(head: Head, carry: tuple[Array, S]) -> tuple[Array, S]:
+            (done, state), count = carry, head.walk.count
+            visit_step = lambda step, state: visit(head, step, done + step, state)
+            return done + count, lax.fori_loop(0, count, visit_step, state)
+
+        return self.for_each_head(tile, visit_head, (done, state))
+
     def locate(
         self, keys: KeyBlock, rules: Rules, block: Array, is_listed_partial: Any, share: Share
     ) -> tuple[RegisterTile, gradient.Hide]:

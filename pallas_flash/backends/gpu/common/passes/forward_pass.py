@@ -206,13 +206,18 @@ class ForwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         return self.outputs.output.dtype == jnp.float32
 
     def store_float32(self, work: Work, part: Index, output: Array) -> None:
+        self.store_columns(work, output, 0, part)
+
+    def store_columns(self, work: Work, output: Array, column: Index, part: Index = 0) -> None:
+        """Straight from the registers, in any dtype."""
         if self.inputs.descales is not None:
             output *= self.select(self.inputs.descales.value, work.batch, work.head)
-        direct.store_tokens(output, self.output(work, part))
+        direct.store_tokens(output, self.output(work, part), column)
+        self.store_remainder(work, part, output, column)
 
-    def store_remainder(self, work: Work, part: Index, output: Array) -> None:
+    def store_remainder(self, work: Work, part: Index, output: Array, column: Index = 0) -> None:
         if (ref := self.outputs.remainder) is not None:
-            direct.store_tokens(self.remainder(output), self.output(work, part)._replace(ref=ref))
+            direct.store_tokens(self.remainder(output), self.output(work, part)._replace(ref=ref), column)
 
     def remainder(self, output: Array) -> Array:
         return output - keep_wide(output.astype(self.outputs.remainder.dtype)).astype(output.dtype)
