@@ -7,7 +7,7 @@ import pytest
 
 import pallas_flash
 from tests.support import harness
-from tests.support.backends import also_interpreted, quick
+from tests.support.backends import also_interpreted, kernels_only, quick
 from tests.support.inputs import Case, Recipe, int32, normal, over, random_key
 
 
@@ -87,3 +87,19 @@ def test_fp8_is_refused():
     x = jnp.zeros((1, 128, 1, 64), jnp.bfloat16)
     with pytest.raises(ValueError, match="precise_backward=True needs quantization=None"):
         pallas_flash.dot_product_attention(x, x, x, precise_backward=True, quantization=pallas_flash.FP8())
+
+
+@quick()
+@kernels_only
+def test_tangents_are_accurate_too(backend):
+    arguments, (direction, _) = with_means("tangent", T=256).draw()
+
+    def tangent(attend, direction, query, key, value):
+        return jax.jvp(lambda query: attend(query, key, value), (query,), (direction,))[1]
+
+    precise = harness.attention_on(backend, precise_backward=True, forward_mode=True)
+    actual = jax.jit(tangent, static_argnums=0)(precise, direction, **arguments)
+    with harness.on_cpu():
+        wide = jax.tree.map(np.float32, arguments)
+        exact = np.asarray(tangent(jax.nn.dot_product_attention, np.float32(direction), **wide))
+    assert np.linalg.norm(np.float32(actual) - exact) < 0.015 * np.linalg.norm(exact)

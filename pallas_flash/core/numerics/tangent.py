@@ -60,13 +60,10 @@ def _along_operand(rules: Rules, products: Array, tile: Tile, index: int, tangen
     def scores(operand: Array) -> Array:
         values = products
         for number, feature in enumerate(with_leaves(rules.features, {index: operand})):
-            before, has_it = (
-                Scores(values, factors[number]),
-                any(x is operand for x in jax.tree.leaves(feature)),
-            )
-            values = (
-                feature.trained(before, tile, factors[number + 1]) if has_it else feature.apply(before, tile)
-            )
+            if any(leaf is operand for leaf in jax.tree.leaves(feature)):
+                values = feature.trained(Scores(values, factors[number]), tile, factors[number + 1])
+            else:
+                values = feature.apply(Scores(values, factors[number]), tile)
         return Scores(values, factors[-1]).multiplied()
 
     return jax.jvp(scores, (jax.tree.leaves(rules.features)[index],), (tile.read(tangent),))[1]

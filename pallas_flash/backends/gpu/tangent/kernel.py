@@ -133,12 +133,13 @@ class TangentKernel[Scratch, T: Tiles](ForwardKernel[Scratch, T]):
         found = tangent.on_tile(rules, products, scaled, own.t_operands, tile, own.terms)
         weights, changes = rules.hide(found, 0.0, tile, is_partial, (False, tile.overhangs[1]))
         if changes is not None:
-            sums = sums._replace(total=sums.total + _ROWS.partial_sum(changes))
+            # Summed as they are multiplied, they leave the mean of the values out of the tangent.
+            summed = changes.astype(jnp.bfloat16) if rules.weight_dtype == jnp.bfloat16 else changes
+            sums = sums._replace(total=sums.total + _ROWS.partial_sum(summed))
         if gains.weights is not None:
             weights *= gains.weights
-        factors = [
-            rules.drop(x, tile) for x in _present(None if self.tangents.value is None else weights, changes)
-        ]
+        needed = _present(None if self.tangents.value is None else weights, changes)
+        factors = [rules.drop(x, tile) for x in needed]
         if factors and sums.descale is not None:
             factors, descale = tangent.fit_float16(factors, sums.descale, _ROWS)
             sums = Sums(rescale_rows(sums.output, sums.descale / descale), sums.total, descale)
@@ -153,9 +154,8 @@ class TangentKernel[Scratch, T: Tiles](ForwardKernel[Scratch, T]):
             r += tile.read(self.select(of_sinks, work.batch, work.head))
         if sums.descale is not None:
             summed *= _ROWS.spread(sums.descale, summed)
-        output = functools.reduce(
-            jnp.add, [self._read(x, work, tile) for x in _present(*self.inputs.own.output)]
-        )
+        saved = (self._read(ref, work, tile) for ref in _present(*self.inputs.own.output))
+        output = functools.reduce(jnp.add, saved)
         direct.store_tokens(summed * work.rules.output_factor - r * output, self.output(work, part))
 
     def _rows(self, work: Work, part: Index, num_columns: int) -> RegisterTile:
