@@ -8,9 +8,10 @@ from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.ptx.launch import shared_bytes
 from pallas_flash.backends.gpu.ptx.shared import round_up
-from pallas_flash.core.config import Config
+from pallas_flash.core.config import LARGEST_HEAD, Config
 from pallas_flash.core.problem import Problem
 
+WIDEST_HEAD = 512
 _SPARE_REGISTERS = 12  # The least that a thread needs beside its tiles.
 
 
@@ -50,6 +51,14 @@ class Fitting(NamedTuple):
             )
         return default if value is None else value
 
+    def check_fixed(self, forward: Tiles, backward: Tiles) -> None:
+        """For kernels that have no other tiles."""
+        self.field("block_q", forward.block_q, [forward.block_q])
+        self.field("block_kv", forward.block_kv, [forward.block_kv])
+        self.field("num_stages", forward.stages, [forward.stages])
+        self.field("backward_block_q", backward.block_q, [backward.block_q])
+        self.field("backward_block_kv", backward.block_kv, [backward.block_kv])
+
     def first_to_fit[T](self, options: Sequence[T], scratch: Callable[..., Any], described: str) -> T:
         for tiles in options:
             needed = shared_bytes(scratch(tiles, *self.sizes, jnp.bfloat16))
@@ -66,6 +75,11 @@ class Fitting(NamedTuple):
                 f"config with {described} needs {in_tiles + _SPARE_REGISTERS} registers in each thread at "
                 f"head size {max(self.sizes)}, and {self.backend} has {available}. Choose smaller blocks."
             )
+
+
+def is_wide(problem: Problem) -> bool:
+    """Whether 64 rows of its output, or of dK and dV, are too many for the usual kernels' registers."""
+    return max(problem.head_sizes) > LARGEST_HEAD
 
 
 def even_block(length: int, largest: int) -> int:

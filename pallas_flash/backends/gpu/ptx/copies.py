@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
     batch: Index
     start: Index
     head: Index
-    column: Index = 0  # Only TMA can start at another.
+    column: Index = 0  # The stores of `cp_async` and `direct` cannot start at another.
 
     @property
     def extent(self) -> int:

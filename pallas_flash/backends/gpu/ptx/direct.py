@@ -16,7 +16,14 @@ _PLACES = 8  # A transposed tile starts at a multiple of so many rows.
 
 
 def _store_twin(
-    tile: Array, target: Ref, row: Index, column: Index, *, row_stride: int, transposed: bool = False
+    tile: Array,
+    target: Ref,
+    row: Index,
+    column: Index,
+    *,
+    row_stride: int,
+    transposed: bool = False,
+    adds: bool = False,
 ) -> None:
     tile = (tile.T if transposed else tile).astype(target.dtype)
     starts = jnp.int32(row), jnp.int32(column)
@@ -31,19 +38,30 @@ def _store_twin(
 
         @pl.when((inside[0] == rows) & (inside[1] == columns))
         def _(rows: int = rows, columns: int = columns) -> None:
-            target[pl.ds(starts[0], rows), pl.ds(starts[1], columns)] = tile[:rows, :columns]
+            window = pl.ds(starts[0], rows), pl.ds(starts[1], columns)
+            target[window] = tile[:rows, :columns] + (target[window] if adds else 0)
 
 
 @with_twin(_store_twin)
 def store(
-    tile: Array, target: Ref, row: Index, column: Index, *, row_stride: int, transposed: bool = False
+    tile: Array,
+    target: Ref,
+    row: Index,
+    column: Index,
+    *,
+    row_stride: int,
+    transposed: bool = False,
+    adds: bool = False,
 ) -> None:
-    """Writes what fits of a float32 tile into a matrix, at a static place or a multiple of its size."""
+    """Writes what fits of a float32 tile into a matrix, at a static place or a multiple of its size.
+
+    If it `adds`, the matrix must be float32.
+    """
     size = target.dtype.itemsize
     order = slice(None, None, -1 if transposed else 1)  # From the matrix's axes to the tile's.
     strides, limits = (row_stride * size, size)[order], target.shape[order]
     at = [start + offset for start, offset in zip([row, column][order], first_element(), strict=True)]
-    width = 2 if not transposed and row_stride % 2 == 0 and limits[1] % 2 == 0 else 1
+    width = 2 if not transposed and not adds and row_stride % 2 == 0 and limits[1] % 2 == 0 else 1
     lines = [
         ".reg .b64 base, line; .reg .pred in_rows, inside; .reg .b16 one; .reg .b32 two;",
         f"mad.wide.s32 base, $row, {strides[0]}, $target; mad.wide.s32 base, $column, {strides[1]}, base;",
@@ -55,11 +73,13 @@ def store(
             lines.append(f"setp.lt.and.s32 inside, $column, {limits[1] - across}, in_rows;")
             lines.append(f"add.s64 line, base, {8 * half * strides[0] + across * strides[1]};")
             values = [f"$tile[{register + i}]" for i in range(width)]
-            lines.append(_store_instruction(target.dtype, values))
+            lines.append(_store_instruction(target.dtype, values, adds))
     ptx("\n".join(lines), tile=tile, target=target, row=at[0], column=at[1])
 
 
-def _store_instruction(dtype: Any, values: list[str]) -> str:
+def _store_instruction(dtype: Any, values: list[str], adds: bool) -> str:
+    if adds:
+        return f"@inside red.relaxed.gpu.global.add.f32 [line], {values[0]};"
     if dtype == jnp.float32:
         return f"@inside st.global{'.v2' * (len(values) - 1)}.f32 [line], {{{', '.join(values)}}};"
     narrow = "bf16" if dtype == jnp.bfloat16 else "f16"
@@ -107,6 +127,6 @@ def load_tokens(source: Tokens, columns: int) -> Array:
     return ptx("\n".join(lines), tile, head=source.all_rows(), row=source.start + row, column=column)
 
 
-def store_tokens(tile: Array, target: Tokens, column: int = 0, *, transposed: bool = False) -> None:
+def store_tokens(tile: Array, target: Tokens, column: Index = 0, **how: bool) -> None:
     _, _, heads, size = target.ref.shape
-    store(tile, target.all_rows(), target.start, column, row_stride=heads * size, transposed=transposed)
+    store(tile, target.all_rows(), target.start, column, row_stride=heads * size, **how)

@@ -15,6 +15,7 @@ from pallas_flash.backends.gpu.ptx.barriers import divide
 MOST_COUNTED = 1 << 15  # `draw` serves fewer contributions than this.
 # Sets the register `at` to a thread's or a warp's place in the sum.
 _LOCATE = ".reg .b64 at; mad.wide.s32 at, $offset, 1, $total;"
+_PUT = "st.shared.v4.f32 [$at + {offset}], {{$tile[{registers}]}};"
 
 
 def _add_twin(tile: Array, total: Ref, through: Ref | None) -> None:
@@ -47,12 +48,25 @@ def _send(tile: Array, total: Ref, through: Ref | None, from_registers: str, bul
         return
     copies.wait_for_stores()  # The previous tile must have left `through`.
     source = assembly.shared_address(through) + warp
-    stores = _per_group(tile, "st.shared.v4.f32 [$at + {offset}], {{$tile[{registers}]}};")
-    ptx(stores, tile=tile, at=source + lane)
+    ptx(_per_group(tile, _PUT), tile=tile, at=source + lane)
     text = f"""{_LOCATE} fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;
         {ONE_LANE} {bulk} [at], [$source], {warp_bytes};
         cp.async.bulk.commit_group;"""
     ptx(text, total=total, offset=warp, source=source)
+
+
+@with_twin(lambda tile, target: _store_twin(tile, target, None))
+def put(tile: Array, target: Ref) -> None:
+    """Writes a tile to shared memory, in the same order. Another warpgroup can `take` it after a barrier."""
+    at = assembly.shared_address(target) + warp_index() * tile.size + lane_index() * 16
+    ptx(_per_group(tile, _PUT), tile=tile, at=at)
+
+
+@with_twin(lambda source: source[...])
+def take(source: Ref) -> Array:
+    tile = jax.ShapeDtypeStruct(source.shape, jnp.float32)
+    at = assembly.shared_address(source) + warp_index() * tile.size + lane_index() * 16
+    return ptx(_per_group(tile, "ld.shared.v4.f32 {{$out[{registers}]}}, [$at + {offset}];"), tile, at=at)
 
 
 @with_twin(lambda total: total[...])
