@@ -172,9 +172,9 @@ def test_kernels_are_preferred(implementation, backend):
 @quick("hopper", "ampere")
 @kernels_only
 def test_explain_says_why_a_kernel_was_refused(backend):
-    explanation = explain(*shapes(H=320))
+    explanation = explain(*shapes(H=520))
     assert explanation.implementation == "xla"
-    assert "320" in explanation.refused[backend.name]
+    assert "520" in explanation.refused[backend.name]
     assert explanation.refused[backend.name] in str(explanation)
 
 

@@ -83,6 +83,9 @@ EVERY_ROW = TABLE_CASES | {
     "64-one-tile-capped": (inputs(100, 64), CAPPED),
     "64-one-tile-bias": (inputs(128, 64), {"trained": {"bias": array(1, 16, 128, 128)}}),
     "64-one-tile": (inputs(128, 64), {}),
+    # Too long for the two-pass backward's workspace.
+    "192-128-one-pass": (inputs(2**17, 192, 128, heads=4), CAUSAL),
+    "256-one-pass": (inputs(2**17, 256, heads=4), CAUSAL),
 }
 
 
@@ -148,6 +151,9 @@ def test_feature(name):
         pytest.param(inputs(LENGTH, 192), id="192", marks=slow),
         pytest.param(inputs(LENGTH, 32, 256), id="32-256", marks=slow),
         pytest.param(inputs(LENGTH, 256, 64), id="256-64", marks=slow),
+        pytest.param(inputs(LENGTH, 160), id="160", marks=slow),
+        pytest.param(inputs(LENGTH, 512), id="512"),
+        pytest.param(inputs(LENGTH, 320, 512, dtype=jnp.float32), id="float32-320-512", marks=slow),
     ],
 )
 def test_format(arrays):
@@ -209,6 +215,15 @@ def test_unsigned_64_bit_constants_lower():
 def test_one_tile_of_keys_needs_no_workspace(shape):
     arrays = [array(*shape)] * 4
     assert compile_training(arrays).compiled.memory_analysis().temp_size_in_bytes <= arrays[0].size // 2
+
+
+@slow
+@pytest.mark.parametrize(("length", "head_size"), [(2**14, 256), (2**17, 512)])
+def test_the_workspace_of_wide_heads_is_bounded(length, head_size):
+    """Beside it there is at most dQ in float32."""
+    arrays = [array(1, length, 8, head_size)] * 4
+    temporary = compile_training(arrays).compiled.memory_analysis().temp_size_in_bytes
+    assert temporary <= 2**30 + 1.1 * 4 * arrays[0].size
 
 
 def test_inputs_reach_the_kernels_without_copies():

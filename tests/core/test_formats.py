@@ -170,9 +170,9 @@ def test_highest_precision_is_true_float32(precision, backend):
     [
         ("precision", Case("highest", dtype=jnp.float32, precision="highest")),
         ("float64", Case("float64", dtype=jnp.float64)),
-        ("320", Case("head-size", H=320)),
+        ("520", Case("head-size", H=520)),
     ],
-    ids=["highest", "float64", "head-size-320"],
+    ids=["highest", "float64", "head-size-520"],
 )
 def test_what_the_kernels_lack_is_refused_or_falls_back(cause, case, backend):
     with jax.enable_x64(case.dtype == jnp.float64):

@@ -52,10 +52,11 @@ class Ragged(NamedTuple):
     tokens: int = 512
     cache_dtype: type = jnp.bfloat16
     is_latent: bool = False
+    head_size: int = 128
 
     @property
     def arguments(self):
-        heads, key_heads, size = (128, 1, 576) if self.is_latent else (16, 4, 128)
+        heads, key_heads, size = (128, 1, 576) if self.is_latent else (16, 4, self.head_size)
         pages = array(512, 64, key_heads * (2 - self.is_latent), size, dtype=self.cache_dtype)
         places = [array(*shape, dtype=jnp.int32) for shape in ((8,), (8, LENGTH // 64), (9,))]
         return array(self.tokens, heads, size), pages, places, array(self.tokens, key_heads, size)
@@ -109,6 +110,7 @@ HOPPER = {
     "segments-mask": with_features("segments", "mask"),
     "many-operations": Training(inputs(LENGTH, 64), {"score_mod": many_operations}),
     "float32": FLOAT32,
+    "256-one-pass": Training(inputs(LENGTH, 256), {"traced": {"bias": array(1, 16, LENGTH, LENGTH)}}),
     "whole-heads": Training(crossed(197, 197, 64, batch=64), {}),
     "reused-workspace": Training(crossed(512, 512, 128, batch=128), {}),
     "packed-heads": Forward(inputs(1000, 128, heads=12), CAUSAL),
@@ -127,8 +129,13 @@ RAGGED = {
     "ragged": Ragged({}),
     "ragged-fp8": Ragged({"key_scale": 0.5, "return_residual": True}, cache_dtype=E4M3),
 }
+WIDE = {
+    "512": Training(inputs(LENGTH, 512), CAUSAL),
+    "ragged-512": Ragged({}, head_size=512),
+}
 MORE_RAGGED = {
     "ragged-tree": Ragged({"tree_mask": np.tri(16, dtype=bool)}, tokens=16),
+    "unpacked": Serving(2048, {}, page_size=16, cache_dtype=E4M3),
     "latent": Ragged({}, tokens=8, is_latent=True),
     "latent-fp8": Ragged({}, tokens=8, is_latent=True, cache_dtype=E4M3),
 }
@@ -156,9 +163,9 @@ BLACKWELL = {
 CALLS = {
     f"{place}/{name}": call
     for place, calls in {
-        "sm_90/hopper": HOPPER | DECODE | MORE_DECODE | RAGGED | MORE_RAGGED | SHORT,
+        "sm_90/hopper": HOPPER | DECODE | MORE_DECODE | RAGGED | MORE_RAGGED | SHORT | WIDE,
         "sm_90/ampere": AMPERE | MORE_AMPERE | {name: SHORT[name] for name in ("few-keys", "few-queries")},
-        "sm_80/ampere": AMPERE | DECODE | RAGGED | {"short-49-bias": SHORT["short-49-bias"]},
+        "sm_80/ampere": AMPERE | DECODE | RAGGED | WIDE | {"short-49-bias": SHORT["short-49-bias"]},
         "sm_100/blackwell": BLACKWELL,
     }.items()
     for name, call in calls.items()

@@ -131,8 +131,8 @@ FEATURES = {
     "float32, with": [call(dtype=jnp.float32)],
     "float32 at": [call(dtype=jnp.float32, precision="highest")],
     "Head sizes up to 128": [call(128)],
-    "Head sizes up to 256": [call(256)],
-    "Larger heads": [call(264)],
+    "Head sizes up to 512": [call(256), call(512)],
+    "Larger heads": [call(520)],
     "Values with": [call(value_size=32)],
     "Several batch axes": [call(batch=(2, 2))],
     "Causal": [

@@ -49,6 +49,8 @@ CASES = (
     Case("short sequences", (9, 21, 30, 3, 3, 32), options={"is_causal": True}, only=KERNELS),
     Case("keys in parts", (1, 70, 4000, 1, 1, 64), only=KERNELS),
     Case("queries in parts", (1, 4000, 77, 1, 1, 64), only=KERNELS),
+    Case("head size 256", (1, 300, 300, 2, 1, 256), options={"is_causal": True}, only=("hopper", "ampere")),
+    Case("head size 384", (1, 300, 300, 2, 1, 384), options={"is_causal": True}, only=("hopper", "ampere")),
     Case("more tiles than multiprocessors", (8, 512, 384, 24, 24, 64), only=KERNELS),
     Case(
         "two-CTA backward",

@@ -32,7 +32,7 @@ HOPPER_BACKWARD: Table = {
     64: [(64, 128), (96, 128), (128, 128)],
     96: [(64, 128), (80, 128), (96, 128)],
     128: [(48, 128), (64, 128), (80, 128)],
-    192: [(64, 64), (96, 64)],
+    192: [(32, 128), (64, 64), (96, 64)],
     256: [(32, 64), (64, 64), (96, 64)],
 }
 AMPERE_FORWARD: Table = {
@@ -97,7 +97,10 @@ def _proposals(backend: str, pass_name: str, problem: Problem) -> list[Config]:
     if table is HOPPER_FORWARD and problem.rules.quantization is not None:
         table, steps = HOPPER_FP8_FORWARD, (64, 128)
     head_size = max(problem.head_sizes)
-    rows = (_evened(sizes, problem, steps) for sizes in table[min(n for n in table if n >= head_size)])
+    own = next(
+        (tiles for largest, tiles in table.items() if head_size <= largest), []
+    )  # Wide heads have none.
+    rows = (_evened(sizes, problem, steps) for sizes in own)
     return [Config(**dict(zip(keys.FIELDS[pass_name], sizes, strict=False))) for sizes in rows]
 
 

@@ -164,8 +164,8 @@ class TestDispatch:
     def test_what_neither_can_run_raises(self):
         with pytest.raises(ValueError, match=r"blackwell: it hands .* ampere: config\.two_cta is True"):
             explain_blackwell(1024, 256, config=PAIRS)
-        with pytest.raises(ValueError, match="blackwell: it takes head sizes up to 256"):
-            explain_blackwell(1024, 320)
+        with pytest.raises(ValueError, match="blackwell: it takes head sizes up to 512"):
+            explain_blackwell(1024, 520)
 
     def test_the_config_is_honoured(self):
         config = Config(block_kv=64, num_stages=3, software_exp2=0.5, two_cta=True)

@@ -3,18 +3,23 @@
 import functools
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from pallas_flash.backends.gpu.ampere.backward import scratch as backward_scratch
 from pallas_flash.backends.gpu.ampere.forward import scratch as forward_scratch
 from pallas_flash.backends.gpu.ampere.tiles import BackwardTiles, ForwardTiles
+from pallas_flash.backends.gpu.ampere.wide.forward import scratch as wide_scratch
 from pallas_flash.backends.gpu.common.limits import (
     Fitting,
     describe_backward,
     describe_forward,
     has_registers,
+    is_wide,
 )
 from pallas_flash.backends.gpu.common.passes import split_keys
 from pallas_flash.backends.gpu.common.passes.backward_pass import count_terms
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
+from pallas_flash.backends.gpu.ptx.launch import shared_bytes
 from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
 from pallas_flash.core.config import Options, Target
 from pallas_flash.core.problem import Kind, Problem
@@ -70,6 +75,9 @@ LARGE_BLACKWELL = LARGE._replace(
         (128, False): LARGE.rows[128, False]._replace(forward=ForwardTiles(128, 64, 2)),
     }
 )
+# For heads above 256: the first that fits.
+_WIDE_FORWARD = [ForwardTiles(64, block_kv, warpgroups=2) for block_kv in (32, 16)]
+_WIDE_BACKWARD = BackwardTiles(64, 128, warpgroups=1, two_pass=True)
 # By compute capability. Any other GPU gets the table that fits them all.
 _TABLES = {(8, 0): LARGE, (8, 7): LARGE, (9, 0): LARGE, (10, 0): LARGE_BLACKWELL, (10, 3): LARGE_BLACKWELL}
 
@@ -83,12 +91,28 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     """The table's tiles, with the fields that the config sets in their place."""
     table = table_for(options.target)
     fitting = Fitting("ampere", table.shared_memory, problem, options.config)
-    row = table.rows[round_up(max(fitting.sizes), PANEL), problem.rules.kind is not Kind.PLAIN]
-    forward, backward = _forward_tiles(row.forward, fitting), _backward_tiles(row.backward, fitting)
+    if is_wide(problem):
+        forward, backward = _wide_tiles(fitting)
+    else:
+        row = table.rows[round_up(max(fitting.sizes), PANEL), problem.rules.kind is not Kind.PLAIN]
+        forward, backward = _forward_tiles(row.forward, fitting), _backward_tiles(row.backward, fitting)
     if not options.batch_invariant:
         at_once = _RESIDENT_WARPGROUPS // min(forward.warpgroups, 2) * options.target.multiprocessors
         forward = forward._replace(parts=split_keys.parts_for(problem, forward.block_q, 1, at_once))
     return forward._replace(cache_bytes=table.cache_bytes), backward._replace(cache_bytes=table.cache_bytes)
+
+
+def _wide_tiles(fitting: Fitting) -> Row:
+    for forward in _WIDE_FORWARD:
+        if (
+            needed := shared_bytes(wide_scratch(forward, *fitting.sizes, jnp.bfloat16))
+        ) <= fitting.shared_memory:
+            fitting.check_fixed(forward, _WIDE_BACKWARD)
+            return Row(forward, _WIDE_BACKWARD)
+    raise ValueError(
+        f"head size {max(fitting.sizes)} needs {needed} bytes of shared memory, "
+        f"and the card has {fitting.shared_memory}"
+    )
 
 
 def _forward_tiles(table: ForwardTiles, fitting: Fitting) -> ForwardTiles:

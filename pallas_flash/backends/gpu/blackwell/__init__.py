@@ -10,6 +10,7 @@ from pallas_flash.backends.gpu.blackwell.configs import LARGEST_HEAD, choose_til
 from pallas_flash.backends.gpu.blackwell.forward import forward as run_forward
 from pallas_flash.backends.gpu.blackwell.tiles import BackwardTiles, ForwardTiles
 from pallas_flash.backends.gpu.common.fused import FusedBackend
+from pallas_flash.backends.gpu.common.limits import WIDEST_HEAD
 from pallas_flash.core.config import Config, Options
 from pallas_flash.core.problem import Problem
 
@@ -19,6 +20,9 @@ class _Backend(FusedBackend[ForwardTiles, BackwardTiles]):
         forward, backward = choose_tiles(problem, options)
         config = super().configure(problem, options)
         return dataclasses.replace(config, software_exp2=forward.software_exp2, two_cta=backward.two_cta)
+
+    def wide_refusal(self, problem: Problem, options: Options) -> None:
+        """That is for the backend to which it hands such calls."""
 
     def hand_over(self, problem: Problem, options: Options) -> str | None:
         """Why this backend leaves a call that it accepts to the Ampere-style kernels."""
@@ -31,4 +35,4 @@ class _Backend(FusedBackend[ForwardTiles, BackwardTiles]):
         return "it hands deterministic_backward to ampere" if options.deterministic else None
 
 
-BACKEND = _Backend(choose_tiles, run_forward, run_backward, operand_gradient)
+BACKEND = _Backend(choose_tiles, run_forward, run_backward, operand_gradient, largest_head=WIDEST_HEAD)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from pallas_flash.backends.gpu.common import inputs
 from pallas_flash.backends.gpu.common.float32 import slopes
-from pallas_flash.backends.gpu.common.limits import Tiles
+from pallas_flash.backends.gpu.common.limits import Tiles, is_wide
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given
 from pallas_flash.backends.gpu.common.user_functions import captures, functions, packed_mask
 from pallas_flash.backends.gpu.ptx import private
@@ -48,7 +48,17 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
             return f"it takes head sizes up to {self.largest_head}, and the head size is {head_size}"
         reasons = [functions.refusal(function) for function in functions_in(problem.rules.features)]
         reasons += [packed_mask.refusal(mask, problem.score_shape) for mask in problem.rules.masks]
-        return next(filter(None, reasons), None) or captures.gradient_refusal(problem.rules, wanted)
+        reason = next(filter(None, reasons), None) or captures.gradient_refusal(problem.rules, wanted)
+        return reason or self.wide_refusal(problem, options)
+
+    def wide_refusal(self, problem: Problem, options: Options) -> str | None:
+        """A wide call that the kernels have no tiles for goes on to the portable backend, which takes any."""
+        try:
+            if is_wide(problem):
+                self.choose_tiles(problem, options)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def configure(self, problem: Problem, options: Options) -> Config:
         forward, backward = self.choose_tiles(problem, options)
@@ -74,8 +84,8 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
         if problem.rules.quantization is not None and self.run_fp8_forward is not None:
             found = self.run_fp8_forward(problem, tiles, kernel_target(options))
         else:
-            is_wide = max(problem.head_sizes) > LARGEST_HEAD  # No registers for a tile of float32 queries.
-            prepared, descales = inputs.prepare(problem, narrow_queries=is_wide)
+            # Wide heads leave no registers for a tile of float32 queries.
+            prepared, descales = inputs.prepare(problem, narrow_queries=is_wide(problem))
             found = self.run_forward(prepared, descales, tiles, kernel_target(options))
         return inputs.restore_result(problem, found)
 

@@ -13,6 +13,7 @@ from pallas_flash.backends.gpu.common.limits import (
     describe_forward,
     even_block,
     has_registers,
+    is_wide,
 )
 from pallas_flash.backends.gpu.common.passes import split_keys
 from pallas_flash.backends.gpu.hopper.backward import configs as backward_configs
@@ -26,6 +27,7 @@ from pallas_flash.backends.gpu.hopper.tables import (
     matches,
 )
 from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles, ForwardTiles
+from pallas_flash.backends.gpu.hopper.wide import configs as wide
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import register_budget
 from pallas_flash.backends.gpu.ptx.shared import round_up
@@ -40,10 +42,11 @@ _OVERLAP_REGISTERS = 12  # What overlapping takes, beside a second tile of weigh
 
 def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, BackwardTiles]:
     """The table's tiles, with the fields that the config sets in their place."""
-    config = options.config
+    config, multiprocessors = options.config, _multiprocessors(options.target)
     fitting = Fitting("hopper", SHARED_MEMORY, problem, config)
+    if is_wide(problem):
+        return wide.choose(fitting, multiprocessors, may_split=not options.batch_invariant)
     table = FORWARD if problem.rules.quantization is None else FP8_FORWARD
-    multiprocessors = _multiprocessors(options.target)
     forward = next(_forward_choices(table, fitting, multiprocessors))
     wished = config.block_q, config.block_kv, config.num_stages
     own = forward.block_q, _even_block_kv(forward, fitting), forward.stages
@@ -55,7 +58,8 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
     if not options.batch_invariant and problem.rules.quantization is None:
         parts = split_keys.parts_for(problem, forward.block_q, forward.heads, multiprocessors)
         forward = forward._replace(parts=parts)
-    return forward, backward_configs.choose(fitting, multiprocessors)
+    backward = wide.two_pass_tiles(fitting, multiprocessors)
+    return forward, backward or backward_configs.choose(fitting, multiprocessors)
 
 
 def _multiprocessors(target: Target) -> int:

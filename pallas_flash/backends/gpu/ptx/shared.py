@@ -85,7 +85,9 @@ class Matrix:
     def offset(self) -> Any:
         """In bytes from the start of the buffer."""
         panel = self.slot * (self.ref.shape[2] // PANEL) + self.column // PANEL
-        return panel * self.panel_bytes + self.row * ROW_BYTES
+        start = panel * self.panel_bytes + self.row * ROW_BYTES
+        within = self.column % PANEL if isinstance(self.column, int) else 0  # A traced column starts a panel.
+        return start + 2 * within if within else start
 
     @property
     def address(self) -> Array:

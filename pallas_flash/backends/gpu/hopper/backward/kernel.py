@@ -91,7 +91,7 @@ class _Kernel(Steps):
 
     def run(self) -> None:
         """All roles count the blocks of queries that have passed through the pipelines, over all jobs."""
-        load = functools.partial(loader.run, self)
+        load = functools.partial(loader.run, self, self.schedule)
 
         def compute() -> None:
             # A copy of the code for each warpgroup makes its addresses constants, which need no registers.

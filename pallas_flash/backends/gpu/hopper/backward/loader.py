@@ -1,26 +1,29 @@
 """The warp that loads a job's keys and values, and then the queries, row terms and dO of each step."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_flash.backends.gpu.common.passes.backward_pass import Head
-from pallas_flash.backends.gpu.common.scheduler import Job
-from pallas_flash.backends.gpu.hopper.backward.steps import Steps
+from pallas_flash.backends.gpu.common.passes.backward_pass import BackwardKernel, Head
+from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
+from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles
 from pallas_flash.backends.gpu.ptx import copies
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.barriers import Pipeline
 from pallas_flash.backends.gpu.ptx.shared import Buffer
 
+type _Kernel = BackwardKernel[Any, BackwardTiles]
 
-def run(kernel: Steps) -> None:
+
+def run(kernel: _Kernel, jobs: Schedule) -> None:
     load = functools.partial(_load, kernel)
-    kernel.shared.queue.lead(kernel.schedule, kernel.outputs.counter, load, jnp.int32(0))
+    kernel.shared.queue.lead(jobs, kernel.outputs.counter, load, jnp.int32(0))
 
 
-def _load(kernel: Steps, job: Job, done: Array) -> Array:
+def _load(kernel: _Kernel, job: Job, done: Array) -> Array:
     inputs, shared, tile = kernel.inputs, kernel.shared, kernel.key_block(job)
     band = kernel.select(inputs.rules.band, tile.batch)
     sources = [kernel.key_tokens(ref, tile) for ref in (inputs.key, inputs.value)]

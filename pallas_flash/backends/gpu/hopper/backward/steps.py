@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_flash.backends.gpu.common.passes import query_gradient
@@ -14,12 +14,12 @@ from pallas_flash.backends.gpu.hopper.backward.semaphore import Semaphore
 from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles
 from pallas_flash.backends.gpu.ptx.assembly import Ref
 from pallas_flash.backends.gpu.ptx.barriers import Barriers, Pipeline, divide
-from pallas_flash.backends.gpu.ptx.launch import block_index
+from pallas_flash.backends.gpu.ptx.launch import block_index, shared_registers
 from pallas_flash.backends.gpu.ptx.shared import PANEL, Buffer
 
 WARPGROUPS = 2  # That own keys.
 _SPARE_REGISTERS = 32  # Of each warpgroup beside its tiles, where there are three.
-_REGISTERS = 512 - 24  # Of one thread in each of the three. The loader has the rest.
+_REGISTERS = shared_registers(3)
 
 
 class Scratch(NamedTuple):
@@ -121,13 +121,3 @@ class Steps(BackwardKernel[Scratch, BackwardTiles]):
             return block_index() * self.group_size + head.number - self.first_head(tile)
         number = self.sum_of(tile, head)
         return divide(number, self.outputs.workspace.shape[0])[1] if self.reuses_rows else number
-
-    def for_each_step[T](self, tile: KeyBlock, visit: Any, done: Array, state: T) -> tuple[Array, T]:
-        """Calls `visit(head, step, item, state)` for each head and each of its blocks that see the tile."""
-
-        def visit_head(head: Head, carry: tuple[Array, T]) -> tuple[Array, T]:
-            (done, state), count = carry, head.walk.count
-            visit_step = lambda step, state: visit(head, step, done + step, state)
-            return done + count, lax.fori_loop(0, count, visit_step, state)
-
-        return self.for_each_head(tile, visit_head, (done, state))
