@@ -14,12 +14,12 @@ from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles
 from pallas_flash.backends.gpu.ptx import sums
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import register_budget
-from pallas_flash.backends.gpu.ptx.shared import PANEL, round_up
+from pallas_flash.backends.gpu.ptx.shared import round_up
 from pallas_flash.core.problem import Problem
 
-_RELAY_KEYS = 640  # For a query, on average. With more, a relay costs more than the passes that it saves.
+_RELAY_KEYS = 1024  # For a query, on average. With more, a relay costs more than the passes that it saves.
 _LISTED_PAIRS = 1 << 26  # Of a head. For more, a relay is not worth a list of blocks that only it needs.
-_OWN_SUMS_BYTES = 18 << 20  # Of dQ, if each block takes whole heads. More would leave the L2 cache.
+_OWN_SUMS_BYTES = 8 << 20  # Of dQ, if each block takes whole heads. More would leave the L2 cache.
 _GAIN_OF_WHOLE_HEADS = 1.15  # In speed, over a relay between blocks.
 _MOST_PADDED = 1.02  # Over the number of queries. Padding costs time, and memory in dQ's workspace.
 _FEW_QUERIES = 256  # Of all heads in a group.
@@ -55,14 +55,14 @@ def _relays(fitting: Fitting) -> bool:
     if max(fitting.sizes) > 128 or pl.cdiv(problem.num_keys, 128) >= sums.MOST_COUNTED:
         return False
     is_cheap = band.shows_each_query_a_key or problem.num_queries * problem.num_keys <= _LISTED_PAIRS
-    is_packed = any(mask.is_local for mask in problem.rules.masks)
-    return is_packed or (band.typical_keys <= _RELAY_KEYS and is_cheap)
+    is_local = any(mask.is_local for mask in problem.rules.masks)
+    return is_local or (band.typical_keys <= _RELAY_KEYS and is_cheap)
 
 
 def _takes_whole_heads(tiles: BackwardTiles, fitting: Fitting, multiprocessors: int) -> bool:
     """That needs heads enough to keep the multiprocessors about equally busy."""
     problem = fitting.problem
-    heads, columns = problem.total_heads // problem.group_size, round_up(fitting.sizes[0], PANEL)
+    heads, columns = problem.total_heads // problem.group_size, fitting.sizes[0]
     is_even = round_up(heads, multiprocessors) <= heads * _GAIN_OF_WHOLE_HEADS
     fits = multiprocessors * problem.group_size * problem.num_queries * columns * 4 <= _OWN_SUMS_BYTES
     return tiles.relay and not tiles.staged and problem.num_keys > tiles.block_kv and is_even and fits
