@@ -12,6 +12,7 @@ from pallas_flash.cache.allocator import OutOfPagesError, PageAllocator
 from pallas_flash.cache.caches import KVCache, PagedKVCache
 from pallas_flash.cache.scan import scan_layers
 from pallas_flash.core.config import Config
+from pallas_flash.core.features.block_mask import BlockMask
 from pallas_flash.core.features.rotary import Rotary, RotaryTables
 from pallas_flash.core.numerics.fp8 import FP8
 from pallas_flash.dispatch import FallbackWarning, use_implementation
@@ -24,6 +25,7 @@ _moved.keep_old_names()
 
 __all__ = [
     "FP8",
+    "BlockMask",
     "Config",
     "Explanation",
     "FallbackWarning",

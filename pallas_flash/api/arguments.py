@@ -62,7 +62,13 @@ def make_problem(query: Array, key: Array, value: Array, given: Arguments) -> Pr
     """For inputs that have been checked. Only their shapes and dtypes are read."""
     *batch_shape, num_queries, num_heads, head_size = query.shape
     shape = (*batch_shape, num_heads, num_queries, key.shape[-3])
-    call = Reader(shape, checks.at_least_float32(query.dtype), given.query_offset, private.unchecked_variance)
+    call = Reader(
+        shape,
+        checks.at_least_float32(query.dtype),
+        key.shape[-2],
+        given.query_offset,
+        private.unchecked_variance,
+    )
     constant_scale, given_scale, other_scale = _read_scale(given.scale, head_size, call)
     arguments: dict[type[Feature], Any] = {Rescale: other_scale, **given.features}
     features = [x for kind, value in arguments.items() if value is not None for x in kind.read(value, call)]

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from pallas_flash.api.arguments import Arguments
 from pallas_flash.api.call import Call
 from pallas_flash.core.config import Config
+from pallas_flash.core.features.block_mask import BlockMask, ChosenBlocks
 from pallas_flash.core.features.dense_mask import DenseMask
 from pallas_flash.core.features.mask_mod import FunctionMask
 from pallas_flash.core.features.scores import Alibi, Bias, ScoreFunction, SoftCap
@@ -60,6 +61,7 @@ def dot_product_attention(
     config: Config | None = None,
     return_max_logit: bool = False,
     precise_backward: bool = False,
+    block_mask: BlockMask | None = None,
 ) -> Any:
     """Computes `softmax(scale * Q Kᵀ + bias) V` exactly, in memory linear in the length.
 
@@ -111,6 +113,7 @@ def dot_product_attention(
             the softmax sees it but for sinks. It is `-inf` for a row that sees no key, and has no gradient.
         precise_backward: Whether the backward pass starts from the output before it was rounded. That keeps
             16-bit gradients accurate where keys and values have large means.
+        block_mask: A `BlockMask`, for blocks that the model chooses as it runs. Only those are computed.
 
     Returns:
         The output, `[..., T, N, Hv]`, or a tuple of it, the residual and the largest scores, as asked for.
@@ -124,6 +127,7 @@ def dot_product_attention(
             Segments: segment_ids,
             DenseMask: mask,
             FunctionMask: mask_mod,
+            ChosenBlocks: block_mask,
         },
         scale=scale,
         is_causal=is_causal,

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_flash.core.features.band import Band
+from pallas_flash.core.features.block_mask import ChosenBlocks
 from pallas_flash.core.features.dropout import Dropout
 from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.features.masks import Mask
@@ -67,6 +68,15 @@ class Rules:
     def sees_all(self) -> bool:
         """Whether every query sees every key."""
         return self.band.is_open and not self.masks
+
+    @property
+    def has_mask_mod(self) -> bool:
+        return bool(functions_in(self.masks))
+
+    @property
+    def cell(self) -> tuple[int, int] | None:
+        """The queries and keys in a block of a `BlockMask`, if there is one."""
+        return next((mask.cell for mask in self.masks if isinstance(mask, ChosenBlocks)), None)
 
     @property
     def kind(self) -> Kind:
@@ -125,7 +135,7 @@ class Rules:
 
         def masked(arrays: T) -> T:
             conditions = [tile.read(self.band).visible(tile, overhangs=overhangs)]
-            conditions += [tile.read(mask).visible(tile) for mask in self.masks]
+            conditions += [mask.on(tile) for mask in self.masks]
             visible = functools.reduce(operator.and_, (c for c in conditions if c is not None))
             return jax.tree.map(lambda x: jnp.where(visible, x, fill), arrays)
 

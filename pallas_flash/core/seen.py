@@ -29,7 +29,9 @@ def queries(problem: Problem) -> Array:
 def can_hide_queries(problem: Problem) -> bool:
     """Whether a query within its length may see no key while its neighbour does."""
     band, masks = problem.rules.band, problem.rules.masks
-    by_mask = functions_in(masks) or any(x.shape[-2] > 1 for x in jax.tree.leaves(masks))
+    by_mask = (
+        functions_in(masks) or problem.rules.cell or any(x.shape[-2] > 1 for x in jax.tree.leaves(masks))
+    )
     return bool(by_mask) or (band.has_edge and (band.offset is not None or bool(masks)))
 
 

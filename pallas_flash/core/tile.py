@@ -1,6 +1,7 @@
 """The view that features have of a block of scores."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from pallas_flash.core.features.functions import UserFunction
 from pallas_flash.core.operands import map_operands
 
 type Index = Array | int
+# Whether a cell is visible, from a function that takes entries of a table, the cell's row and its column.
+type Shows = Callable[[Callable[[Array], Array], Array, Array], Array]
 
 
 class Positions(NamedTuple):
@@ -37,6 +40,18 @@ class Tile(Protocol):
     def call(self, function: UserFunction, *arguments: Any) -> Array:
         """Evaluates a user function for each score."""
 
+    def by_cells(self, shows: Shows, table: Any, cell: tuple[int, int], query_offset: Index) -> Array:
+        """Asks `shows` about the cells of so many queries and keys that it meets. `table` has one row.
+
+        Tiles with several heads, as the kernels for short sequences and for decoding have, cannot.
+        """
+        raise NotImplementedError
+
+
+def most_cells(tokens: int, size: int) -> int:
+    """How many cells so many tokens can meet, wherever they start."""
+    return (tokens + size - 2) // size + 1
+
 
 @dataclasses.dataclass(frozen=True)
 class ArrayTile:
@@ -59,6 +74,23 @@ class ArrayTile:
 
     def call(self, function: UserFunction, *arguments: Any) -> Array:
         return function.broadcast(self.rank, *arguments)
+
+    def by_cells(self, shows: Shows, table: Array, cell: tuple[int, int], query_offset: Index) -> Array:
+        def take(index: Array) -> Array:
+            index = index.reshape(*[1] * (self.rank - index.ndim), *index.shape)
+            return jnp.take_along_axis(table, index, axis=-1, mode="clip")
+
+        queries, keys = (x.indices() for x in self.positions())
+        rows, columns = (queries + query_offset) // cell[0], keys // cell[1]
+        met = ArrayTile(
+            self.rank, 0, most_cells(self.num_queries, cell[0]), 0, most_cells(self.num_keys, cell[1])
+        )
+        top, left = rows[..., :1, :], columns[..., :1]
+        shown = shows(
+            take, *(x.offsets + first for x, first in zip(met.positions(), (top, left), strict=True))
+        )
+        shown = jnp.take_along_axis(shown, rows - top, axis=-2, mode="clip")
+        return jnp.take_along_axis(shown, columns - left, axis=-1, mode="clip")
 
     def origin(self, operand: Array) -> tuple[Array, ...]:
         """Where this block starts in `operand`."""

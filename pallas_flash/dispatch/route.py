@@ -87,16 +87,22 @@ class Route:
         Those keep nothing of the output but its rounded value.
         """
         return (
-            self.backend in KERNELS and not problem.rules.precise and loading.decode().suits(problem, config)
+            self._may_hand_over(problem)
+            and not problem.rules.precise
+            and loading.decode().suits(problem, config)
         )
 
     def is_short(self, pass_name: str, problem: Problem, config: Config) -> bool:
         """Whether it leaves a pass to the kernels for short sequences. Tile sizes are for its own kernels."""
         return (
-            self.backend in KERNELS
+            self._may_hand_over(problem)
             and loading.short().suits(problem)
             and not keys.fields_of(config, pass_name)
         )
+
+    def _may_hand_over(self, problem: Problem) -> bool:
+        """Only a backend's own kernels follow a `BlockMask`."""
+        return self.backend in KERNELS and problem.rules.cell is None
 
     def remarks(self, pass_name: str, problem: Problem, config: Config) -> list[str]:
         """How a pass runs, beyond the sizes of its tiles."""

@@ -33,10 +33,11 @@ ATTENTION_SIGNATURE = (
     "query_offset=0, segment_ids=None, logits_soft_cap=None, alibi_slopes=None, sinks=None, "
     "dropout_rate=0.0, dropout_rng=None, broadcast_dropout=False, score_mod=None, mask_mod=None, "
     "quantization=None, precision=None, deterministic_backward=False, forward_mode=False, config=None, "
-    "return_max_logit=False, precise_backward=False)"
+    "return_max_logit=False, precise_backward=False, block_mask=None)"
 )
 CACHE_FIELDS = "lengths, overflowed=None, key_scale=None, value_scale=None, value_dim=None"
 SIGNATURES = {
+    "BlockMask": "(_indices, _block_q, _block_kv, _is_table)",
     "Config": (
         "(*, block_q=None, block_kv=None, num_stages=None, backward_block_q=None, backward_block_kv=None, "
         "software_exp2=None, two_cta=None)"

@@ -15,6 +15,11 @@ STORAGE = (
 )
 CACHE = {"keep": "(self, accepted, *, start)", "replace": "(self, **changes)", "truncate": "(self, lengths)"}
 METHODS = {
+    "BlockMask": {
+        "block_size": "(self)",
+        "from_indices": "(indices, *, block_size)",
+        "from_table": "(table, *, block_size)",
+    },
     "Explanation": dict.fromkeys(("blocks", "context_parallelism", "flops", "replicated"), "(self)"),
     "KVCache": CACHE | {"create": f"(batch_size, max_length, {STORAGE})"},
     "PagedKVCache": CACHE,

@@ -73,6 +73,10 @@ class Decoding(NamedTuple):
         return pallas_flash.cached_attention(query, key, value, cache)
 
 
+class WideTraining(Training):
+    kernels = ("forward_wide_mma", "backward_scores_mma", "backward_d_query_mma")
+
+
 CAUSAL, HEAD_SIZES = {"is_causal": True}, (64, 128, 192, 256)
 ROWS = {
     f"{size}{suffix}": Training(inputs(LENGTH, size), options)
@@ -101,6 +105,8 @@ VARIANTS = {
     "72": Training(inputs(LENGTH, 72), CAUSAL),
     "192-128": Training(inputs(LENGTH, 192, 128), CAUSAL),
     "32-256": Training(inputs(LENGTH, 32, 256), CAUSAL),
+    "384": WideTraining(inputs(LENGTH, 384), CAUSAL),
+    "384-bias": WideTraining(inputs(LENGTH, 384), FEATURES["bias"]),
     "one-tile": Training(inputs(128, 64), {}),
     "short-2": Training(inputs(2, 128), CAUSAL),
     "short-bias": Training(inputs(49, 128), {"trained": {"bias": array(1, 16, 49, 49)}}),

@@ -67,6 +67,10 @@ TABLE_CASES = {
     "64-tiny": (inputs(197, 64, heads=20), {}),
     "64-capped": (inputs(4096, 64), CAPPED),
     "64-function": (inputs(2048, 64), {"mask_mod": lambda b, h, i, j: (i - j) % 512 < 256}),
+    "64-grid": (
+        inputs(4096, 64),
+        {"mask_mod": lambda b, h, i, j: abs(i // 64 - j // 64) + abs(i % 64 - j % 64) < 7},
+    ),
     "64-bias": (inputs(2048, 64), {"trained": {"bias": array(1, 16, 2048, 2048)}}),
     "32-bias": (inputs(384, 32, heads=64), {"trained": {"bias": array(1, 64, 384, 384)}}),
     "72-short": (inputs(256, 72, heads=64), {}),

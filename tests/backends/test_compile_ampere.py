@@ -28,7 +28,7 @@ LARGER_BUDGETS = {("sm_90", "128", "forward_mma"): 96, ("sm_100", "decode-256", 
 WITH_VARIANTS = ("sm_80", "sm_86", "sm_120")
 QUICK = {
     "sm_80": ("128", "64-bias", "256", "decode-paged"),
-    "sm_86": ("128", "192", "short-bias"),
+    "sm_86": ("128", "192", "384", "short-bias"),
     "sm_120": ("64",),
 }
 
@@ -121,6 +121,24 @@ def test_tiles_are_held_to_the_shared_memory_of_the_card():
     assert explain_on("sm_80", inputs(1024, 128), config=config).config.num_stages == 3
     with pytest.raises(ValueError, match="needs 131072 bytes of shared memory"):
         explain_on("sm_86", inputs(1024, 128), config=config)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size", "options", "reason"),
+    [
+        ("sm_80", 512, {}, None),
+        ("sm_86", 384, {}, None),
+        ("sm_86", 392, {}, "head size 392 needs 106496 bytes of shared memory"),
+        ("sm_90", 512, {"config": pallas_flash.Config(block_q=256)}, "config.block_q must be one of [64]"),
+        ("sm_90", 512, {"quantization": pallas_flash.FP8()}, "FP8 kernel takes head sizes up to 256"),
+    ],
+)
+def test_wide_calls_that_the_kernels_cannot_take_go_to_the_portable_backend(
+    architecture, size, options, reason
+):
+    explanation = explain_on(architecture, inputs(1024, size), **options)
+    assert (explanation.implementation == "xla") == (reason is not None)
+    assert (reason or "through a workspace") in str(explanation)
 
 
 def test_a_card_before_ampere_gets_the_portable_backend_and_one_warning(compiler):

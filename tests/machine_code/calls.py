@@ -20,6 +20,13 @@ class Forward(Training):
         return pallas_flash.dot_product_attention(query, key, value, **traced, **self.static)
 
 
+class Chosen(Training):
+    def run(self, query, key, value, d_output, trained, traced):
+        indices = query[:, ::128, :, :8].astype(jnp.int32).swapaxes(1, 2)
+        chosen = pallas_flash.BlockMask.from_indices(indices, block_size=128)
+        return super().run(query, key, value, d_output, trained, {"block_mask": chosen})
+
+
 class Serving(NamedTuple):
     """`tokens` new tokens for each of 8 sequences."""
 
@@ -110,6 +117,7 @@ HOPPER = {
     "segments-mask": with_features("segments", "mask"),
     "many-operations": Training(inputs(LENGTH, 64), {"score_mod": many_operations}),
     "float32": FLOAT32,
+    "block-mask": Chosen(inputs(4 * LENGTH, 128), CAUSAL),
     "256-one-pass": Training(inputs(LENGTH, 256), {"traced": {"bias": array(1, 16, LENGTH, LENGTH)}}),
     "whole-heads": Training(crossed(197, 197, 64, batch=64), {}),
     "reused-workspace": Training(crossed(512, 512, 128, batch=128), {}),

@@ -147,6 +147,7 @@ FEATURES = {
         call(scale=jax.ShapeDtypeStruct((), jnp.float32)),
     ],
     "[User": [call(score_mod=lambda s, *_: 2 * s), call(mask_mod=lambda b, h, i, j: i != j)],
+    "[`block_mask": [call(block_mask=pallas_flash.BlockMask.from_indices([0], block_size=64))],
     "`deterministic": [call(deterministic_backward=True)],
     "`forward_mode": [call(forward_mode=True)],
     "[`quantization": [call(quantization=pallas_flash.FP8())],

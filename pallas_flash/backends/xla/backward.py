@@ -72,7 +72,7 @@ def _backward(blocks: Blocks, result: Result, cotangents: Cotangents, wanted: Wa
             )
 
         start = total._replace(key=jnp.zeros_like(key, dtype), value=jnp.zeros_like(value, dtype))
-        sums = blocks.for_visible(blocks.verdicts[:, j], visit, start)
+        sums = blocks.for_visible(1, j, visit, start)
         return sums._replace(
             key=blocks.keys.add(total.key, sums.key * late, j),
             value=blocks.keys.add(total.value, sums.value * rules.output_factor, j),

@@ -70,6 +70,8 @@ class Blocks:
     queries: Axis
     keys: Axis
     verdicts: Array  # [query blocks, key blocks], over all sequences and heads.
+    # By rows and by columns, if a mask names few blocks. The two passes then leave the verdicts unread.
+    lists: tuple[plan.BlockLists, plan.BlockLists] | None
     matmuls: Matmuls
     is_on_cpu: bool
 
@@ -81,8 +83,11 @@ class Blocks:
         each = plan.survey(problem, queries.block, keys.block)
         leading = tuple(range(each.ndim - 2))
         verdicts = jnp.where(each.min(leading) == FULL, FULL, jnp.minimum(each.max(leading), PARTIAL))
+        rows = plan.sparse_rows(problem, queries.block, keys.block)
+        rows = rows and plan.united(rows, keys.num_blocks)
+        lists = rows and (rows, plan.transposed(rows, keys.num_blocks))
         matmuls = Matmuls.of(problem.query.dtype, problem.precision, target)
-        return cls(problem, queries, keys, verdicts, matmuls, target.platform == "cpu")
+        return cls(problem, queries, keys, verdicts, lists, matmuls, target.platform == "cpu")
 
     @property
     def skips(self) -> bool:
@@ -93,13 +98,18 @@ class Blocks:
     def has_whole_rows(self) -> bool:
         return self.keys.num_blocks == 1 and not self.skips
 
-    def for_visible[T](self, verdicts: Array, step: Callable[[Array, T], T], state: T) -> T:
-        """Runs `step` on the index of each block that is not empty, in a row or a column of the verdicts."""
+    def for_visible[T](self, axis: int, index: Array, step: Callable[[Array, T], T], state: T) -> T:
+        """Runs `step` on the index of each block that is not empty, in a row (axis 0) or in a column."""
         if not self.skips:
-            return for_each(len(verdicts), step, state)
-        lists = plan.list_blocks(verdicts)
-        visit = lambda n, state: step(lists.entries[n] // 2, state)
-        return lax.fori_loop(jnp.int32(0), lists.counts[0], visit, state)
+            return for_each(self.verdicts.shape[1 - axis], step, state)
+        if self.lists is None:
+            verdicts = lax.dynamic_index_in_dim(self.verdicts, index, axis).reshape(1, -1)
+            lists, index = plan.list_blocks(verdicts), jnp.int32(0)
+        else:
+            lists = self.lists[axis]
+        row, first = (index, 0) if lists.starts is None else (0, lists.starts[index, 0])
+        visit = lambda n, state: step(lists.entries[row, first + n] // 2, state)
+        return lax.fori_loop(jnp.int32(0), lists.counts[index, 0], visit, state)
 
     def tile(self, i: Array, j: Array) -> ArrayTile:
         rank = len(self.problem.score_shape)
@@ -108,7 +118,7 @@ class Blocks:
     def hide[T](self, arrays: T, fill: float, i: Array, j: Array) -> T:
         tile = self.tile(i, j)
         # On an accelerator a mask fuses with its neighbours, and a branch would cost a pass over the scores.
-        is_partial = self.verdicts[i, j] != FULL if self.is_on_cpu else True
+        is_partial = self.verdicts[i, j] != FULL if self.is_on_cpu and self.lists is None else True
         arrays = self.problem.rules.hide(arrays, fill, tile, is_partial, overhangs=(False, False))
         for axis, index, positions in zip((self.queries, self.keys), (i, j), tile.positions(), strict=True):
             if axis.is_ragged:

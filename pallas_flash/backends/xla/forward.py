@@ -110,6 +110,6 @@ def _attend(blocks: Blocks, i: Array, descales: tuple[Array, Array] | None) -> t
     rows = jnp.zeros((*problem.score_shape[:-2], blocks.queries.block, 1), at_least_float32(query.dtype))
     output = jnp.zeros((*query.shape[:-1], problem.value.shape[-1]), rows.dtype)
     start = Running(rows + jnp.finfo(rows.dtype).min, rows), output
-    running, output = blocks.for_visible(blocks.verdicts[i], visit, start)
+    running, output = blocks.for_visible(0, i, visit, start)
     normaliser, statistics = softmax.finish(running, rules)
     return output * normaliser.swapaxes(-3, -2), statistics

@@ -30,6 +30,7 @@ class Feature:
 class Reader:
     shape: Shape  # Of the scores.
     dtype: Any  # Of the scores.
+    key_heads: int
     query_offset: Any
     in_pass: Context  # In which a user function will be evaluated.
     # Traced booleans, for faults that cannot be raised while tracing. If one is true, all results are NaN.

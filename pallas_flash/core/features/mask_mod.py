@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from pallas_flash.core.features.coordinates import Coordinates
 from pallas_flash.core.features.feature import Reader
-from pallas_flash.core.features.functions import UserFunction
+from pallas_flash.core.features.functions import UserFunction, equations_in
 from pallas_flash.core.features.masks import Mask, classify
 from pallas_flash.core.operands import Shape, pytree
 from pallas_flash.core.tile import ArrayTile, Tile
@@ -29,6 +29,12 @@ class FunctionMask(Mask):
     @classmethod
     def read(cls, given: Any, call: Reader) -> Iterator[Self]:
         yield cls(*call.function("mask_mod", given, [], jnp.bool_))
+
+    @property
+    def is_grid(self) -> bool:
+        """Such a function finds rows and columns by `//` and `%`. The answer only chooses tiles."""
+        called = {equation.params.get("name") for equation in equations_in(self.function.program.jaxpr)}
+        return "floor_divide" in called and bool(called & {"remainder", "divmod"})
 
     def visible(self, tile: Tile) -> Array:
         return tile.call(self.function, *self.coordinates.of(tile))

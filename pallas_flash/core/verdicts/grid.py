@@ -31,9 +31,10 @@ class Axis(NamedTuple):
         """Those of a block. Past the end, the last token repeats."""
         return jnp.minimum(index * self.block + jnp.arange(self.block, dtype=jnp.int32), self.length - 1)
 
-    def samples(self, index: Array) -> Array:
+    def samples(self, index: Array, least: int) -> Array:
         """A few of a block's tokens, the first and the last among them."""
-        offsets = np.linspace(0, self.block - 1, self.num_samples).round().astype(np.int32)
+        count = min(max(self.num_samples, least), _MOST_SAMPLES, self.block)
+        offsets = np.linspace(0, self.block - 1, count).round().astype(np.int32)
         return jnp.minimum(index * self.block + offsets, self.length - 1)
 
 

@@ -29,6 +29,8 @@ UNDECIDED = -1
 SURVEY_SIZE = 1 << 26
 # The same for undecided blocks. They are few, and a step costs as much however few it has.
 _STEP_SIZE = 1 << 24
+# So many samples in all take no longer than a launch, and often leave no block undecided.
+_FREE_SAMPLES = 1 << 22
 # Blocks cost more one by one than in whole rows. If a larger part is undecided, every pair is evaluated.
 _MOST_UNDECIDED = 1 / 4
 # The fewest queries, keys and pairs in a block for which bounds are less work than the pairs themselves.
@@ -94,7 +96,8 @@ class Search:
         queries, keys = self.grid
         positions = queries.tokens(row) + head.query_offset, keys.tokens(column)
         bounds = Interpreter(self.grid).bound(head.program, head.shared, *positions)
-        is_mixed = head.classify(queries.samples(row), keys.samples(column)) == PARTIAL
+        least = math.isqrt(_FREE_SAMPLES // (self._num_heads * self.grid.num_blocks))
+        is_mixed = head.classify(queries.samples(row, least), keys.samples(column, least)) == PARTIAL
         return jnp.where(bounds.is_point | is_mixed, verdict(bounds.high, bounds.low), UNDECIDED)
 
     def _settle(self, count: Array, head: Head, found: Array) -> Array:
@@ -102,16 +105,17 @@ class Search:
         (queries, keys), num_blocks = self.grid, self.grid.num_blocks
         at_once = _STEP_SIZE // (self._num_heads * self.grid.pairs_per_block)
         at_once = max(1, min(at_once, int(_MOST_UNDECIDED * num_blocks)))
-        undecided_so_far = jnp.cumsum(found.ravel() == UNDECIDED, dtype=jnp.int32)
+        is_open, most = found.ravel() == UNDECIDED, int(_MOST_UNDECIDED * num_blocks) + at_once
+        ranks = jnp.where(is_open, jnp.cumsum(is_open, dtype=jnp.int32) - 1, most)
+        # When none are left, the first block stands in.
+        every = jnp.zeros(most, jnp.int32).at[ranks].set(jnp.arange(num_blocks, dtype=jnp.int32), mode="drop")
 
         def evaluate(place: Array) -> Array:
             row, column = jnp.divmod(place, keys.num_blocks)
             return head.classify(queries.tokens(row), keys.tokens(column))
 
         def step(index: Array, verdicts: Array) -> Array:
-            ranks = index * at_once + jnp.arange(at_once, dtype=jnp.int32)
-            # When none are left, the last block stands in.
-            places = jnp.minimum(jnp.searchsorted(undecided_so_far, ranks, side="right"), num_blocks - 1)
+            places = lax.dynamic_slice_in_dim(every, index * at_once, at_once)
             return verdicts.at[places].set(jax.vmap(evaluate)(places))
 
         return lax.fori_loop(jnp.int32(0), -(-count // at_once), step, found.ravel()).reshape(found.shape)

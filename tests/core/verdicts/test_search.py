@@ -24,7 +24,7 @@ compiled = functools.partial(jax.jit, compiler_options=UNOPTIMISED)
 
 
 def read(function, shape, query_offset=0):
-    [mask] = FunctionMask.read(function, Reader(shape, jnp.float32, query_offset, contextlib.nullcontext))
+    [mask] = FunctionMask.read(function, Reader(shape, jnp.float32, 1, query_offset, contextlib.nullcontext))
     return mask
 
 

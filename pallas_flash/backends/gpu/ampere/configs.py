@@ -110,7 +110,7 @@ def _wide_tiles(fitting: Fitting) -> Row:
             fitting.check_fixed(forward, _WIDE_BACKWARD)
             return Row(forward, _WIDE_BACKWARD)
     raise ValueError(
-        f"head size {max(fitting.sizes)} needs {needed} bytes of shared memory, "
+        f"head size {max(fitting.problem.head_sizes)} needs {needed} bytes of shared memory, "
         f"and the card has {fitting.shared_memory}"
     )
 

@@ -49,7 +49,15 @@ class Fitting(NamedTuple):
                 f"config.{name} must be one of {list(allowed)} for this call on {self.backend}, "
                 f"got {name}={value}"
             )
-        return default if value is None else value
+        return self._aligned(name, default, allowed) if value is None else value
+
+    def _aligned(self, name: str, size: int, allowed: Collection[int]) -> int:
+        """A tile that straddles the blocks of a `BlockMask` would do hidden work."""
+        if (cell := self.problem.rules.cell) is None or "block" not in name:
+            return size
+        own = cell[name.endswith("kv")]
+        divisors = (n for n in allowed if n <= size and own % n == 0 and own % 64 == 0)
+        return max(divisors, default=size)
 
     def check_fixed(self, forward: Tiles, backward: Tiles) -> None:
         """For kernels that have no other tiles."""

@@ -13,11 +13,13 @@ from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.backends.gpu.common.user_functions import functions
 from pallas_flash.backends.gpu.ptx import assembly
 from pallas_flash.backends.gpu.ptx.assembly import PER_COLUMN, TILE, TILE_ROWS, Ref, ptx, spread_scalar
+from pallas_flash.backends.gpu.ptx.barriers import divide
+from pallas_flash.core.checks import POSITION_LIMIT
 from pallas_flash.core.features.functions import UserFunction
 from pallas_flash.core.features.scores import Scores
 from pallas_flash.core.operands import map_operands
 from pallas_flash.core.problem import Rules
-from pallas_flash.core.tile import Index, Positions
+from pallas_flash.core.tile import Index, Positions, Shows, most_cells
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +31,15 @@ class RegisterTile:
     num_columns: int
     overhangs: tuple[bool, bool]  # Whether the tile may reach past the last query, and the last key.
     transposed: bool = False
+    # Whether the compiler may see the low bits and the sign of positions. A function's `//` and `%` by powers
+    # of two then cost next to nothing.
+    shows_bits: bool = False
 
     def positions(self) -> tuple[Positions, Positions]:
         starts = (self.key_start, self.query_start) if self.transposed else (self.query_start, self.key_start)
-        rows, columns = (_positions(start, self.num_columns, axis) for axis, start in enumerate(starts))
+        rows, columns = (
+            _positions(start, self.num_columns, axis, self.shows_bits) for axis, start in enumerate(starts)
+        )
         return (columns, rows) if self.transposed else (rows, columns)
 
     def read[T](self, feature: T) -> T:
@@ -40,6 +47,33 @@ class RegisterTile:
 
     def call(self, function: UserFunction, *arguments: Any) -> Array:
         return spread_scalar(functions.call(function, *arguments), self.num_columns)
+
+    def by_cells(self, shows: Shows, table: Any, cell: tuple[int, int], query_offset: Index) -> Array:
+        """If the answers fit a word, each score picks its bit. Otherwise each asks for itself."""
+        take = lambda index: table.take(0, index) if isinstance(table, Plane) else table
+        (queries, keys), sizes = (
+            self.positions(),
+            (TILE_ROWS, self.num_columns)[:: -1 if self.transposed else 1],
+        )
+        queries = queries._replace(origin=queries.origin + query_offset)
+        height, width = map(most_cells, sizes, cell)
+        if height * width > 32:
+            return shows(
+                take, *(lax.div(x.indices(), size) for x, size in zip((queries, keys), cell, strict=True))
+            )
+        top, left = divide(self.query_start + query_offset, cell[0])[0], divide(self.key_start, cell[1])[0]
+
+        def add_bit(bit: Array, word: Array) -> Array:
+            row, column = divide(bit, width)
+            return word | shows(take, top + row, left + column).astype(jnp.int32) << bit
+
+        def cells_before(positions: Positions, first: Index, count: int, size: int) -> Any:
+            edges = ((first + n) * size - positions.origin for n in range(1, count))
+            return sum((positions.offsets >= edge).astype(jnp.int32) for edge in edges)
+
+        word = spread_scalar(lax.fori_loop(0, height * width, add_bit, jnp.int32(0)), self.num_columns)
+        bits = cells_before(queries, top, height, cell[0]) * width + cells_before(keys, left, width, cell[1])
+        return (word >> bits) & 1 == 1
 
     def _take(self, plane: Plane) -> Array:
         def index(positions: Positions, size: int, overhangs: bool) -> tuple[Index, Index]:
@@ -109,14 +143,19 @@ def zeros(num_columns: int) -> Array:
     return spread_scalar(jnp.float32(0), num_columns)
 
 
-def _positions_twin(start: Index, num_columns: int, axis: int) -> Positions:
+def _positions_twin(start: Index, num_columns: int, axis: int, shows_bits: bool = False) -> Positions:
     return Positions(start, lax.broadcasted_iota(jnp.int32, (TILE_ROWS, num_columns), axis))
 
 
 @assembly.with_twin(_positions_twin)
-def _positions(start: Index, num_columns: int, axis: int) -> Positions:
+def _positions(start: Index, num_columns: int, axis: int, shows_bits: bool = False) -> Positions:
     """Each thread has an origin of its own, from which all threads have the same offsets."""
     # The empty instruction keeps the compiler from computing every index ahead of the loop, in registers.
-    origin = ptx("", start + assembly.first_element()[axis])
+    if shows_bits:
+        origin = (start & 2 * POSITION_LIMIT - 1) + assembly.first_element(ptx("", assembly.thread_index()))[
+            axis
+        ]
+    else:
+        origin = ptx("", start + assembly.first_element()[axis])
     places = [(row, 8 * group + i) for group in range(num_columns // 8) for row in (0, 8) for i in (0, 1)]
     return Positions(origin, assembly.constant_tile([place[axis] for place in places]))

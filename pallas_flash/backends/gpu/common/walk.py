@@ -26,7 +26,13 @@ class Walk:
     def over(cls, span: tuple[Array, Array], block: int, lists: BlockLists | None, tile: Index) -> "Walk":
         if lists is not None:
             count = entry_of(lists.counts, tile, 0)
-            return cls(count, jnp.maximum(count - 1, 0), lists.entries, tile)
+            last = jnp.maximum(count - 1, 0)
+            return cls(
+                count,
+                last if lists.starts is None else entry_of(lists.starts, tile, 0) + last,
+                lists.entries,
+                tile,
+            )
         start, stop = span
         last = divide(jnp.maximum(stop - 1, 0), block)[0]
         return cls(jnp.where(start < stop, last + 1 - divide(start, block)[0], 0), last, None, tile)

@@ -25,6 +25,7 @@ class Row[Tiles](NamedTuple):
     length: int = 0  # A query sees at least this many keys, on average.
     banded: bool = False  # Only for calls that are causal or have a wide window.
     biased: bool = False  # Only for calls with one feature, whose operand arrives in shared memory.
+    grid: bool = False  # Only for a mask over the pixels of an image.
 
     def is_long_enough(self, problem: Problem) -> bool:
         return problem.rules.band.typical_keys >= self.length
@@ -40,6 +41,7 @@ FORWARD = [
     Row(64, ForwardTiles(256, 64, stages=3, overlap=False), biased=True),
     Row(64, ForwardTiles(192, 128, overlap=False), biased=True),
     Row(64, ForwardTiles(192, 96, stages=3), LIGHT),
+    Row(64, ForwardTiles(128, 64, stages=4), grid=True),
     Row(64, ForwardTiles(128, 128, stages=3)),
     Row(128, ForwardTiles(192, 128, overlap=False), PLAIN, length=1280),
     Row(96, ForwardTiles(256, 64, overlap=False), PLAIN),
@@ -92,6 +94,7 @@ def matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Row[Ti
     is_banded = rules.band.has_edge and not follows_window(fitting.problem)
     for row in table:
         is_met = (is_banded or not row.banded) and (is_biased or not row.biased)
+        is_met &= any(mask.is_grid for mask in rules.masks) or not row.grid
         if size <= row.head_size and rules.kind in row.kinds and is_met:
             yield row
 

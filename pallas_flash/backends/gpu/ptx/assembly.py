@@ -123,9 +123,9 @@ def sync_warp() -> None:
     ptx("bar.warp.sync 0xffffffff;")
 
 
-def first_element() -> tuple[Array, Array]:
+def first_element(thread: Array | None = None) -> tuple[Array, Array]:
     """The row and column of the first element that this thread holds of any tile."""
-    thread = thread_index()
+    thread = thread_index() if thread is None else thread
     return (thread >> 1 & 48) + (thread >> 2 & 7), 2 * (thread & 3)
 
 

@@ -49,7 +49,7 @@ class Buffer:
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A window on a slot. It starts at a multiple of 8 rows, and at the first column of a panel."""
+    """A window on a slot. It starts at a multiple of 8 rows. Only a matmul's may start within a panel."""
 
     ref: Ref
     slot: Index

@@ -56,9 +56,7 @@ def run(start: Callable[[Inputs, Outputs], Outputs], given: Given, tiles: Tiles,
     """`start` launches the kernel. Returns the output's tangent, and r without the share of the sinks."""
     problem, tangents, gains, terms, output = given
     query, key, value = map(flat_batch, (problem.query, problem.key, problem.value))
-    lists = (
-        plan.list_blocks(plan.survey(problem, tiles.block_q, tiles.block_kv)) if problem.rules.masks else None
-    )
+    lists = plan.list_rows(problem, tiles.block_q, tiles.block_kv) if problem.rules.masks else None
     own = Own(
         Tangents(*jax.tree.map(flat_batch, tangents[:3]), operands.for_kernel(tangents.operands), None),  # type: ignore[call-arg]
         gains,

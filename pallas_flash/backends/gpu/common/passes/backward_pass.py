@@ -5,6 +5,7 @@ Scores are computed transposed, so that dK and dV accumulate in registers, while
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from pallas_flash.backends.gpu.ptx.barriers import WARPS, divide
 from pallas_flash.backends.gpu.ptx.copies import Tokens
 from pallas_flash.core import plan
 from pallas_flash.core.config import Target
-from pallas_flash.core.features.masks import EMPTY
+from pallas_flash.core.features.masks import EMPTY, count_below
 from pallas_flash.core.numerics import gradient
 from pallas_flash.core.problem import Problem, Rules
 from pallas_flash.core.tile import Index
@@ -56,7 +57,9 @@ class Inputs(NamedTuple):
     rules: Rules
     descales: Descales | None
     lists: plan.BlockLists | None
-    places: Ref  # With lists, if deterministic: how many tiles of keys add to a block of dQ before this one.
+    # With lists, if deterministic: how many tiles of keys add to a block of dQ before this one. Where lists
+    # are sparse, each block's own list of them.
+    places: Ref
     visitors: Ref  # With lists, if the kernel rounds dQ: how many add to a block in all.
     staged: Staged | None = None
 
@@ -88,7 +91,11 @@ def schedule_for(
     divisors = (n for n in range(1, group) if group % n == 0 and not single_heads)
     heads *= next((n for n in divisors if n * heads * num_tiles >= 2 * target.multiprocessors), group)
     head_bytes = problem.num_queries * (6 * problem.query.shape[-1] + 2 * problem.value.shape[-1])
-    section = 1 if is_even else even_sections(heads, max(cache_bytes // head_bytes, 2))
+    # Under a sparse mask, tiles meet queries all over a head, and two long heads would not share the cache.
+    is_scattered = (
+        any(not mask.is_local for mask in problem.rules.masks) and num_tiles >= target.multiprocessors
+    )
+    section = 1 if is_even else even_sections(heads, max(cache_bytes // head_bytes, 1 if is_scattered else 2))
     # A tile that waits for earlier tiles must be able to count on their having started.
     on_demand = deterministic or (not is_even and heads * num_tiles > target.multiprocessors)
     queries = problem.num_queries * problem.total_heads // heads
@@ -147,6 +154,9 @@ def _list_blocks(problem: Problem, tiles: Tiles, rounds: bool) -> tuple[Any, Any
     """The lists, places and visitors of `Inputs`. A kernel that rounds dQ must visit all of it."""
     if not problem.rules.masks and (not rounds or problem.rules.band.shows_each_query_a_key):
         return None, None, None
+    if (rows := plan.sparse_rows(problem, tiles.block_q, tiles.block_kv)) is not None:
+        rows = rows._replace(counts=jnp.maximum(rows.counts, int(rounds)))
+        return plan.transposed(rows, pl.cdiv(problem.num_keys, tiles.block_kv)), rows, rows.counts.mT
     verdicts = plan.survey(problem, tiles.block_q, tiles.block_kv)
     verdicts = (plan.with_every_row_visited(verdicts) if rounds else verdicts).mT
     counted = jnp.cumsum(verdicts != EMPTY, axis=-2, dtype=jnp.int32)
@@ -280,7 +290,7 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         query_start, key_start = block * self.tiles.block_q + first_query, keys.key_start + first_key
         is_covered = band.covers(query_start, query_start + count, key_start, key_start + TILE_ROWS)
         overhangs = band.overhangs(self.tiles.block_q, self.tiles.block_kv)
-        tile = RegisterTile(query_start, key_start, count, overhangs, transposed=True)
+        tile = RegisterTile(query_start, key_start, count, overhangs, True, rules.has_mask_mod)
         return tile, lambda arrays: rules.hide(arrays, 0.0, tile, ~is_covered | is_listed_partial, overhangs)
 
     def score_gradient(
@@ -305,6 +315,9 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
 
     def place(self, keys: KeyBlock, head: Head, block: Array) -> Array:
         """How many blocks of keys before this one add to a block of dQ."""
+        if isinstance(rows := head.places, plan.BlockLists):
+            take, most = functools.partial(entry_of, rows.entries, block), (1, *rows.entries.shape)[-1]
+            return count_below(take, most, 2 * keys.job.rank, entry_of(rows.counts, block, 0))
         if head.places is not None:
             return entry_of(head.places, keys.job.rank, block)
         start, stop = head.rules.band.key_span(block * self.tiles.block_q, (block + 1) * self.tiles.block_q)

@@ -80,7 +80,7 @@ def run(
     """
     query, key, value = map(flat_batch, (problem.query, problem.key, problem.value))
     rules, parts = problem.rules, schedule.parts
-    lists = plan.list_blocks(plan.survey(problem, tiles.block_q, tiles.block_kv)) if rules.masks else None
+    lists = plan.list_rows(problem, tiles.block_q, tiles.block_kv) if rules.masks else None
     is_narrow = descales is None and parts == 1 and (stores_remainder or not problem.keeps_remainder)
     dtype = dtype or (query.dtype if is_narrow else jnp.float32)
     rows: Any = jax.ShapeDtypeStruct(
@@ -192,7 +192,9 @@ class ForwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         is_covered = band.covers(query_start, query_stop, key_start, key_start + self.tiles.block_kv)
         overhangs = band.overhangs(self.tiles.block_q, self.tiles.block_kv)
         overhangs = overhangs[0], overhangs[1] or self.follows_window
-        tile = RegisterTile(query_start, key_start, self.tiles.block_kv, overhangs)
+        tile = RegisterTile(
+            query_start, key_start, self.tiles.block_kv, overhangs, shows_bits=work.rules.has_mask_mod
+        )
         return tile, ~is_covered | is_listed_partial
 
     def finish_softmax(self, softmax: OnlineSoftmax, running: Running, work: Work) -> tuple[Array, Any]:

@@ -43,5 +43,10 @@ def two_pass_tiles(fitting: Fitting, multiprocessors: int) -> BackwardTiles | No
 
 
 def _is_worth(problem: Problem, multiprocessors: int) -> bool:
-    """A chunk must fill the GPU. Only the one-pass kernel brings a bias into shared memory."""
-    return Division(problem, _KEYS).capacity >= multiprocessors and staging.find(problem) is None
+    """A chunk must fill the GPU, and under a mask some of one head's keys may be next to no work.
+
+    Only the one-pass kernel brings a bias into shared memory.
+    """
+    division = Division(problem, _KEYS)
+    is_filled = division.capacity >= multiprocessors and not (problem.rules.masks and division.splits_keys)
+    return is_filled and staging.find(problem) is None
