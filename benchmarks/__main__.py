@@ -22,6 +22,7 @@ peers:
   tokamax     Tokamax with its default tiles (pip install tokamax)
   triton      the forward kernel in benchmarks/peers/triton_kernel.py, autotuned (pip install '.[triton]')
   flex        PyTorch's FlexAttention (pip install torch)
+  flex-mask   the same, with the time to build its block mask
   plain       pallas_flash on the same shape without the feature
 
 Every result is checked against float32 attention before it is timed. A wrong one enters no ratio. The exit

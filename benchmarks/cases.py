@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.patterns import PATTERNS, Pattern
+from benchmarks.patterns import PATTERNS
 
 OURS = "pallas_flash"
-RIVALS = ("cudnn", "fa3", "fa2", "tokamax", "triton", "flex", "xla")  # The peers that are other libraries.
+# The peers that are other libraries. "flex-mask" is FlexAttention with the time to build its block mask.
+RIVALS = ("cudnn", "fa3", "fa2", "tokamax", "triton", "flex", "flex-mask", "xla")
 PEERS = (*RIVALS, "plain")
 PASSES = ("forward", "train")
 DEFAULT = "default"  # As our implementation: what a call that names none gets, be that the portable backend.
@@ -47,6 +48,7 @@ class Case:
         False  # A trained bias for each head and distance, as in T5, given as a `score_mod`.
     )
     pattern: str = ""  # One of `PATTERNS`, given as a `mask_mod`.
+    block_mask: bool = False  # The pattern "blocks" is given as a `BlockMask` of traced indices instead.
     sinks: bool = False
     dropout: float = 0.0
     quantized: bool = False  # The call rounds its inputs to FP8. With that as the dtype, they are so already.
@@ -83,6 +85,8 @@ class Case:
             raise ValueError("hessian needs a training pass, which tangent and inference leave out")
         if self.alibi_functions and self.distance_table:
             raise ValueError("alibi_functions and distance_table each need the score_mod to themselves")
+        if self.block_mask and self.pattern != "blocks":
+            raise ValueError("block_mask needs pattern=blocks")
         if self.pattern:
             self._check_pattern()
         for field in ("window", "alibi_functions", "dense_mask", "traced"):
@@ -96,7 +100,7 @@ class Case:
             raise ValueError("pattern needs as many keys as queries, and no other mask")
         self.mask()
 
-    def mask(self) -> Pattern:
+    def mask(self) -> Any:
         return PATTERNS[self.pattern](self.length, self.heads)
 
     @property
@@ -178,6 +182,7 @@ _NO_FEATURES: dict[str, Any] = {
     "bias": False,
     "distance_table": False,
     "pattern": "",
+    "block_mask": False,
     "sinks": False,
     "dropout": 0.0,
     "quantized": False,
@@ -210,5 +215,9 @@ def parse_case(text: str) -> Case:
     if unknown := sorted(fields.keys() - known):
         raise ValueError(f"unknown field {unknown[0]!r}; the fields are {', '.join(known)}")
     case = Case(**fields)
-    wanted = {"flex": case.alibi_functions or bool(case.documents), "plain": bool(case.features)}
+    wanted = {
+        "flex": case.alibi_functions or bool(case.documents or case.pattern),
+        "plain": bool(case.features),
+    }
+    wanted["flex-mask"] = wanted["flex"]
     return dataclasses.replace(case, peers=tuple(peer for peer in PEERS if wanted.get(peer, True)))

@@ -19,7 +19,8 @@ _JAX, _ABLATION, _STEP = (
     "benchmarks.suites.ablation_bench",
     "benchmarks.suites.step_bench",
 )
-_IN_PYTORCH = {"flex": "benchmarks.peers.flex_bench", "fa2": "benchmarks.peers.fa2_bench"}
+_FLEX = "benchmarks.peers.flex_bench"
+_IN_PYTORCH = {"flex": _FLEX, "flex-mask": _FLEX, "fa2": "benchmarks.peers.fa2_bench"}
 _COMPILE_TIMEOUT = 300.0
 
 

@@ -33,7 +33,9 @@ def make_inputs(case: Case, rng: jax.Array) -> Arrays:
         inputs["dropout_rng"] = next(keys)
     if case.distance_table:
         inputs["distance_table"] = _normal(next(keys), (case.heads, 2 * REACH + 1), "float32")
-    if case.pattern and (table := case.mask().table()) is not None:
+    if case.block_mask:
+        inputs["block_indices"] = jnp.asarray(case.mask().indices(), jnp.int32)
+    elif case.pattern and (table := case.mask().table()) is not None:
         inputs["pattern_table"] = jnp.asarray(table)
     if case.alibi_functions:
         inputs["slopes"] = jnp.asarray(case.slopes())

@@ -1,6 +1,6 @@
 """The sparse patterns of real models, each a `mask_mod` that scales with the length.
 
-`visible` takes NumPy's arrays and JAX's alike, so the library, the reference and the tests share it.
+`visible` takes the arrays of NumPy, JAX and PyTorch alike, so all contenders and references share it.
 """
 
 import math
@@ -56,23 +56,30 @@ class Video(Pattern):
 class RandomBlocks(Pattern):
     """Causal. Each block of queries of each head sees its own block, and a few random earlier ones."""
 
-    BLOCKS, EARLIER = 512, 15
+    EARLIER = 15
 
     def __init__(self, length: int, heads: int) -> None:
         super().__init__(length, heads)
-        self.block = self._part(self.BLOCKS)
+        self.count = max(length // 128, 512)
+        self.block = self._part(self.count)
+
+    def indices(self) -> np.ndarray:
+        """`[heads, blocks, 16]`. The first rows see all earlier blocks, and repeat their own."""
+        own = np.arange(self.count)[:, None]
+        lots = np.random.default_rng(0).random((self.heads, self.count, self.EARLIER))
+        earlier = np.sort(lots * np.maximum(own - self.EARLIER + 1, 0)).astype(int) + np.arange(self.EARLIER)
+        return np.minimum(np.pad(earlier, [(0, 0), (0, 0), (0, 1)], constant_values=self.count), own)
 
     def table(self) -> np.ndarray:
-        is_earlier = np.tri(self.BLOCKS, k=-1, dtype=bool)
-        lots = np.where(is_earlier, np.random.default_rng(0).random((self.heads, *is_earlier.shape)), 1)
-        is_drawn = lots <= np.sort(lots)[..., self.EARLIER - 1, None]
-        return is_drawn & is_earlier | np.eye(self.BLOCKS, dtype=bool)
+        table = np.zeros((self.heads, self.count, self.count), bool)
+        np.put_along_axis(table, self.indices(), True, axis=-1)
+        return table
 
     def visible(self, table: Any, head: Any, query: Any, key: Any) -> Any:
         return table[head, query // self.block, key // self.block] & (key <= query)
 
     def pairs(self) -> int:
-        whole = sum(min(row, self.EARLIER) for row in range(self.BLOCKS))
+        whole = sum(min(row, self.EARLIER) for row in range(self.count))
         return whole * self.block**2 + self.length * (self.block + 1) // 2
 
 

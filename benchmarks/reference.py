@@ -13,7 +13,7 @@ from benchmarks.cases import FP8, FP8_OUTPUT_GAIN, REACH, Case
 from benchmarks.inputs import Arrays, trained_names
 from benchmarks.peers import contenders
 
-_ROWS = 1024
+_ROWS, _BLOCK_ROWS = 1024, 128
 _LEAST_KEYS = 1024  # Of a sample, over all of its sequences. The error of a few would be a matter of luck.
 
 
@@ -22,7 +22,7 @@ def expected_results(case: Case, inputs: Arrays) -> Arrays:
     if case.dropout:  # Only the library knows its pattern, so its portable backend stands in.
         attend = contenders.ours(case, implementation="xla", precision="highest")
     else:
-        attend = functools.partial(_dense_attention, case)
+        attend = functools.partial(_attention_to_blocks if case.block_mask else _dense_attention, case)
     return contenders.pass_function(attend, case, case.passes[-1])(_sample(case, inputs))
 
 
@@ -54,7 +54,7 @@ def _sample(case: Case, arrays: Arrays) -> Arrays:
     indices = {
         **dict.fromkeys(("query", "out", "d_out", "tangent"), (batch, slice(None), heads)),
         **dict.fromkeys(("key", "value"), (batch, slice(None), slice(key_head, key_head + 1))),
-        **dict.fromkeys(("sinks", "slopes", "distance_table"), (heads,)),
+        **dict.fromkeys(("sinks", "slopes", "distance_table", "block_indices"), (heads,)),
         "bias": (slice(None), heads),
         "segment_ids": (batch,),
     }
@@ -73,6 +73,29 @@ def _dense_attention(case: Case, sample: Arrays) -> jax.Array:
         rows["bias"] = jnp.moveaxis(sample["bias"], 2, 0)
     one_row = jax.checkpoint(functools.partial(_attend_row, case, sample))
     return jnp.moveaxis(jax.lax.map(one_row, rows, batch_size=min(_ROWS, case.length)), 0, 1)
+
+
+def _attention_to_blocks(case: Case, sample: Arrays) -> jax.Array:
+    """Gathers the keys that each block of queries sees, so that it takes linear time."""
+    size, (batch, _, heads, _) = case.mask().block, sample["query"].shape
+    within = jnp.arange(size)
+
+    def attend(row: jax.Array, query: jax.Array, chosen: jax.Array) -> jax.Array:
+        keys = (chosen[..., None] * size + within).reshape(heads, -1)
+        is_first = (jnp.diff(chosen, prepend=-1) > 0).repeat(size, axis=-1)
+        key, value = (
+            sample[name][:, :, 0].reshape(batch, -1, size, sample[name].shape[-1])
+            for name in ("key", "value")
+        )
+        key, value = (jax.lax.collapse(x[:, chosen], 2, 4) for x in (key, value))
+        scores = jnp.einsum("btnh,bnsh->btns", query, key, precision="highest") / math.sqrt(case.head_dim)
+        weights = jax.nn.softmax(scores, where=is_first & (keys <= (row * size + within)[:, None, None]))
+        return jnp.einsum("btns,bnsh->btnh", weights, value, precision="highest")
+
+    queries = sample["query"].reshape(batch, -1, size, heads, case.head_dim).swapaxes(0, 1)
+    rows = jnp.arange(len(queries)), queries, sample["block_indices"].swapaxes(0, 1)
+    blocks = jax.lax.map(jax.checkpoint(lambda row: attend(*row)), rows, batch_size=_BLOCK_ROWS)
+    return jax.lax.collapse(blocks.swapaxes(0, 1), 1, 3)
 
 
 def _attend_row(case: Case, sample: Arrays, row: Arrays) -> jax.Array:

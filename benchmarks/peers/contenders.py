@@ -119,7 +119,12 @@ def _our_options(case: Case, inputs: Arrays) -> dict[str, Any]:
     if case.distance_table:
         table = inputs["distance_table"]
         options["score_mod"] = lambda score, b, h, i, j: score + table[h, _entry_for(j - i)]
-    if case.pattern:
+    if case.block_mask:
+        from pallas_flash import BlockMask
+
+        chosen = BlockMask.from_indices(inputs["block_indices"], block_size=case.mask().block)
+        options |= {"is_causal": True, "block_mask": chosen}
+    elif case.pattern:
         visible, pattern_table = case.mask().visible, inputs.get("pattern_table")
         options["mask_mod"] = lambda b, h, i, j: visible(pattern_table, h, i, j)
     if case.alibi_functions:

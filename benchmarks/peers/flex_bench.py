@@ -12,17 +12,26 @@ from benchmarks.peers.torch_bench import DEVICE, TorchBench, make_inputs
 
 class Bench(TorchBench):
     def __init__(self, case: Case) -> None:
-        if lacking := case.features - {"alibi_functions", "documents"}:
+        if lacking := case.features - {"alibi_functions", "documents", "pattern", "block_mask"}:
             raise NotImplementedError(f"not set up for {', '.join(sorted(lacking))}")
         self._score_mod, self._mask_mod = _user_functions(case)
-        blocks = create_block_mask(self._mask_mod, None, None, case.length, case.kv_length, device=DEVICE)
+        sizes = None, case.heads if case.pattern == "blocks" else None, case.length, case.kv_length
+        build = torch.compile(create_block_mask, dynamic=False)
+        self._build = functools.partial(build, self._mask_mod, *sizes, device=DEVICE)
         attend = functools.partial(
             torch.compile(flex_attention, dynamic=False),
             score_mod=self._score_mod,
-            block_mask=blocks,
             enable_gqa=case.heads != case.kv_heads,
         )
         super().__init__(case, attend, make_inputs(case))
+
+    @functools.cached_property
+    def _built(self) -> object:
+        return self._build()
+
+    def function_of(self, contender: str) -> Callable[..., torch.Tensor]:
+        blocks = self._build if contender == "flex-mask" else lambda: self._built
+        return lambda *inputs: self._attend(*inputs, block_mask=blocks())
 
     def environment(self) -> dict[str, str]:
         return {"flex clock": "CUDA events"}
@@ -37,6 +46,10 @@ def _user_functions(case: Case) -> tuple[Callable[..., torch.Tensor] | None, Cal
     slopes = torch.as_tensor(case.slopes(), device=DEVICE)
     ids = torch.as_tensor(case.segment_ids(), device=DEVICE)
     alibi = (lambda score, b, h, i, j: score + slopes[h] * (j - i)) if case.alibi_functions else None
+    if case.pattern:
+        pattern = case.mask()
+        table = None if pattern.table() is None else torch.as_tensor(pattern.table(), device=DEVICE)
+        return alibi, lambda b, h, i, j: pattern.visible(table, h, i, j)
     if not case.documents:
         return alibi, lambda b, h, i, j: j <= i
     if case.causal:

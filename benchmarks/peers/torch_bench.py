@@ -1,15 +1,18 @@
 """Checks and times a peer from PyTorch, in a worker process that never loads JAX."""
 
+import functools
 import time
 from collections.abc import Callable
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.cases import Case
 
 Tensors = dict[str, torch.Tensor]
 
 DEVICE = "cuda"
+_ROWS = 2048  # Of the reference at a time, so that it fits in memory at any length.
 _TRAINED = ("query", "key", "value")
 
 
@@ -18,6 +21,9 @@ class TorchBench:
 
     def __init__(self, case: Case, attend: Callable[..., torch.Tensor], inputs: Tensors) -> None:
         self._case, self._attend, self._inputs = case, attend, inputs
+
+    def function_of(self, contender: str) -> Callable[..., torch.Tensor]:
+        return self._attend
 
     def adjust(self, scores: torch.Tensor, *position: torch.Tensor | int) -> torch.Tensor:
         """The reference's scores at `(b, h, i, j)`, after the case's masks and features."""
@@ -28,12 +34,12 @@ class TorchBench:
 
     def compile(self, contender: str, pass_name: str) -> dict[str, float]:
         start = time.perf_counter()
-        _run(self._attend, self._inputs, pass_name)
+        _run(self.function_of(contender), self._inputs, pass_name)
         self.ping()
         return {"compile_seconds": time.perf_counter() - start}
 
     def check(self, contender: str, pass_name: str) -> dict[str, dict[str, float]]:
-        results = self._sample(_run(self._attend, self._inputs, pass_name))
+        results = self._sample(_run(self.function_of(contender), self._inputs, pass_name))
         expected = _run(self._dense_attention, self._sample(self._inputs), pass_name)
         errors = {name: float((results[name] - want).norm() / want.norm()) for name, want in expected.items()}
         return {"errors": errors}
@@ -42,7 +48,7 @@ class TorchBench:
         """Nothing waits between calls, so the warm-up call hides the host's work for those after it."""
         events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
         for event in events:
-            _run(self._attend, self._inputs, pass_name)
+            _run(self.function_of(contender), self._inputs, pass_name)
             event.record()
         self.ping()
         return [{"call": events[call].elapsed_time(events[call + 1])} for call in range(calls)]
@@ -58,9 +64,14 @@ class TorchBench:
         }
 
     def _dense_attention(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        scores = query @ key.mT * query.shape[-1] ** -0.5
-        h, i, j = (torch.arange(size, device=DEVICE) for size in scores.shape[1:])
-        return self.adjust(scores, 0, h[:, None, None], i[:, None], j).softmax(-1) @ value
+        def attend(start: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            scores = query @ key.mT * query.shape[-1] ** -0.5
+            h, i, j = (torch.arange(size, device=DEVICE) for size in scores.shape[1:])
+            return self.adjust(scores, 0, h[:, None, None], start + i[:, None], j).softmax(-1) @ value
+
+        again = functools.partial(checkpoint, attend, use_reentrant=False)
+        starts = range(0, query.shape[2], _ROWS)
+        return torch.cat([again(n, query[:, :, n : n + _ROWS], key, value) for n in starts], dim=2)
 
 
 def make_inputs(case: Case) -> Tensors:

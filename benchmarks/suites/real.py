@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.cases import DEFAULT, OURS, PASSES, Case
 from benchmarks.figures import BEST, Record, figure, quotient, ratio, times
-from benchmarks.text import Rows, number, pair
+from benchmarks.text import Rows, number, pair, unique
 
 JAX_NN = ("cudnn", "xla")
 
@@ -24,7 +24,8 @@ CARDS = {"NVIDIA H100 80GB HBM3": Card(800e12, 3.9e12, 3e12), "NVIDIA H200": Car
 
 def _case(name: str, batch: int, length: int, heads: int, head_dim: int, **more: Any) -> Case:
     shape = {"batch": batch, "length": length, "heads": heads, "head_dim": head_dim}
-    return Case(name=name, implementation=DEFAULT, peers=JAX_NN, **shape, **more)
+    peers = ("flex", "flex-mask") if "pattern" in more else JAX_NN
+    return Case(name=name, implementation=DEFAULT, **shape, **{"peers": peers} | more)
 
 
 def _serving(name: str, batch: int, length: int, kv_length: int, **heads: int) -> Case:
@@ -58,6 +59,13 @@ CASES = [
     _case("sparse-causal", 1, 32768, 8, 128, pattern="causal"),
     _case("sparse-video", 1, 73728, 8, 128, pattern="video"),
     _case("sparse-blocks", 1, 65536, 16, 128, pattern="blocks"),
+    _case("sparse-block-mask", 1, 65536, 16, 128, pattern="blocks", block_mask=True, peers=("flex",)),
+    *(
+        _case(
+            f"sparse-linear-{length >> 10}k", 1, length, 4, 128, pattern="blocks", block_mask=True, peers=()
+        )
+        for length in (2**16, 2**18, 2**20)
+    ),
     _case("sparse-image", 4, 16384, 8, 64, pattern="image"),
     _case("sparse-image-tiles", 4, 16384, 8, 64, pattern="tiles"),
     _serving("serving-guesses", 16, 8, 8192, heads=32, kv_heads=8, head_dim=128),
@@ -87,12 +95,13 @@ def limit(case: Case, pass_name: str, card: Card) -> float:
 
 
 def rows(records: list[Record], device: str) -> Rows:
-    header = ["shape", "microseconds", "cudnn's", "xla's", "time of jax.nn's", "limit", "share of limit"]
+    peers = unique(name for record in records for name in record["results"] if name != OURS)
+    header = ["shape", "microseconds", *(f"{x}'s" for x in peers), "time of best", "limit", "share of limit"]
     table, card = [[records[0]["suite"], *header, "temp MiB", "in fused kernels"]], CARDS.get(device)
     for record in records:
         ours, case = times(record, OURS), Case(**record["case"])
         limits = [limit(case, name, card) if card and name in case.passes else None for name in PASSES]
-        row = [case.name, record["shape"], *(pair(times(record, x), ".0f", 1e-3) for x in (OURS, *JAX_NN))]
+        row = [case.name, record["shape"], *(pair(times(record, x), ".0f", 1e-3) for x in (OURS, *peers))]
         row += [pair((ratio(record, BEST, name, "milliseconds") for name in PASSES), ".2f")]
         row += [pair(limits, ".0f", 1e-3), pair(map(quotient, limits, ours), ".0%")]
         row += [number(figure(record, OURS, "train", "temporary_bytes"), ".0f", unit=2**20)]

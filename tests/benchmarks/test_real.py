@@ -3,12 +3,14 @@
 import dataclasses
 import json
 
+import jax
 import numpy as np
 import pytest
 
-from benchmarks import report
+from benchmarks import reference, report
 from benchmarks.__main__ import main
 from benchmarks.cases import OURS, Case
+from benchmarks.inputs import make_inputs
 from benchmarks.patterns import PATTERNS
 from benchmarks.peers import jax_bench
 from benchmarks.suites import real
@@ -115,3 +117,12 @@ def test_we_and_dense_attention_pass_the_check(fields, checked, monkeypatch):
         bench.compile(*cell)
         errors = bench.check(*cell)["errors"]
         assert errors.keys() == checked and max(errors.values()) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_reference_that_gathers_blocks_is_dense_attention():
+    listed = Case(length=1024, heads=2, kv_heads=1, head_dim=8, pattern="blocks", block_mask=True)
+    cases = listed, dataclasses.replace(listed, block_mask=False)
+    found, dense = (reference.expected_results(x, make_inputs(x, jax.random.key(0))) for x in cases)
+    for name, expected in dense.items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-4)

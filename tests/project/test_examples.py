@@ -119,3 +119,19 @@ def test_the_errors_of_d_query_are_by_head(example):
     means = 4 * np.random.default_rng(1).normal(size=(2, 1, 2, 64)) * [[0], [1]]
     errors = example("gpt2_gradients").errors_by_head([query, key + means[0], value + means[1]])
     assert errors["default"][1] > 0.05 and max(errors["default"][0], *errors["precise_backward"]) < 0.02
+
+
+@pytest.mark.slow
+def test_neighbourhoods_in_tiles_are_those_of_the_image_in_fewer_blocks(example, capsys):
+    example("neighbourhood").main([])
+    output = capsys.readouterr().out
+    assert figure("from dense attention:", output) < 0.01
+    assert figure("^Tile order computes", output) < 0.7 * figure("^Raster order computes", output)
+
+
+@pytest.mark.slow
+def test_chosen_blocks_train_as_dense_attention_does(example, capsys):
+    example("top_k_blocks").main(["--blocks", "6", "--steps", "3"])
+    steps = np.array(re.findall(r"loss (\S+), .* (\S+), .* (\S+)", capsys.readouterr().out), float)
+    np.testing.assert_allclose(steps[:, 0], steps[:, 1], rtol=2e-3)
+    assert steps[-1, 0] < steps[0, 0] and steps[:, 2].max() < 0.02
