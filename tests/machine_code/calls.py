@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_flash
+from tests.backends import test_compile_training
 from tests.backends.ampere_process import Training
 from tests.backends.test_compile import CAPPED, CAUSAL, FEATURES, LENGTH, TABLE_CASES, array, inputs
 
@@ -129,6 +130,12 @@ HOPPER = {
     "fp8-capped": fp8(1000, 64, CAPPED | {"return_residual": True}, block_scales=False, rotate=False),
     "fp8-inputs": fp8(LENGTH, 256, {}, dtype=E4M3, scales=(1.0, 1.0, 1.0)),
 }
+RECIPES = {
+    name: test_compile_training.CALLS[name] for name in ("tangent-128", "t5-deterministic", "precise-128")
+}
+MORE_RECIPES = {
+    name: test_compile_training.CALLS[name] for name in ("tangent-64-float32", "t5", "largest-128", "traced")
+}
 DECODE = {
     "decode": Serving(1, ROTARY),
     "decode-fp8-pages": Serving(1, {}, page_size=16, cache_dtype=E4M3),
@@ -141,7 +148,7 @@ WIDE = {
     "512": Training(inputs(LENGTH, 512), CAUSAL),
     "ragged-512": Ragged({}, head_size=512),
 }
-MORE_RAGGED = {
+SERVING = RAGGED | {
     "ragged-tree": Ragged({"tree_mask": np.tri(16, dtype=bool)}, tokens=16),
     "unpacked": Serving(2048, {}, page_size=16, cache_dtype=E4M3),
     "latent": Ragged({}, tokens=8, is_latent=True),
@@ -171,8 +178,8 @@ BLACKWELL = {
 CALLS = {
     f"{place}/{name}": call
     for place, calls in {
-        "sm_90/hopper": HOPPER | DECODE | MORE_DECODE | RAGGED | MORE_RAGGED | SHORT | WIDE,
-        "sm_90/ampere": AMPERE | MORE_AMPERE | {name: SHORT[name] for name in ("few-keys", "few-queries")},
+        "sm_90/hopper": HOPPER | RECIPES | MORE_RECIPES | DECODE | MORE_DECODE | SERVING | SHORT | WIDE,
+        "sm_90/ampere": AMPERE | RECIPES | MORE_AMPERE | {n: SHORT[n] for n in ("few-keys", "few-queries")},
         "sm_80/ampere": AMPERE | DECODE | RAGGED | WIDE | {"short-49-bias": SHORT["short-49-bias"]},
         "sm_100/blackwell": BLACKWELL,
     }.items()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pallas_flash.backends.gpu.common import staging
 from pallas_flash.backends.gpu.common.limits import Fitting
+from pallas_flash.backends.gpu.common.user_functions import distances
 from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles, ForwardTiles
 from pallas_flash.core.numerics.fp8 import BLOCK
 from pallas_flash.core.pages import PagedProblem
@@ -24,7 +25,7 @@ class Row[Tiles](NamedTuple):
     kinds: Collection[Kind] = tuple(Kind)
     length: int = 0  # A query sees at least this many keys, on average.
     banded: bool = False  # Only for calls that are causal or have a wide window.
-    biased: bool = False  # Only for calls with one feature, whose operand arrives in shared memory.
+    biased: bool = False  # Only for calls with one feature, a bias in shared memory or by the distance.
     grid: bool = False  # Only for a mask over the pixels of an image.
 
     def is_long_enough(self, problem: Problem) -> bool:
@@ -91,6 +92,7 @@ def matches[Tiles](table: list[Row[Tiles]], fitting: Fitting) -> Iterator[Row[Ti
     rules, size = fitting.problem.rules, max(fitting.sizes)
     has_one_feature = len(rules.features) == 1 and not rules.masks and rules.dropout is None
     is_biased = has_one_feature and staging.find(fitting.problem) is not None
+    is_biased |= has_one_feature and table is FORWARD and distances.is_bias(rules.features[0])
     is_banded = rules.band.has_edge and not follows_window(fitting.problem)
     for row in table:
         is_met = (is_banded or not row.banded) and (is_biased or not row.biased)
