@@ -21,7 +21,7 @@ from pallas_flash.transforms.primitive import Pass
 
 _LONG_CHUNK = 129  # New tokens, from which on one head fills the tiles of a forward kernel.
 _MASKED_CHUNK = 17  # And from which on skipping blocks gains more than packing heads does.
-_MANY_ROWS = 2048  # For each key head. Widening their keys once then costs less than it saves.
+_MANY_ROWS = 2048  # For each key head. Copying their keys out once then costs less than it saves.
 _WORKSPACE = 512 << 20  # The most bytes of keys and values that are unpacked at once.
 
 
@@ -121,7 +121,7 @@ def _attend(problem: CachedProblem, route: Route) -> Attended:
     if _suits_forward_kernel(problem, route):
         if _is_readable(problem, route):
             return _forward(problem, pages, route)
-        if _is_worth_unpacking(problem):
+        if _is_worth_unpacking(problem, route):
             return _unpack_and_forward(problem, route)
     return loading.paged().attend_to_cache(problem, route.backend, target)
 
@@ -144,10 +144,12 @@ def _is_readable(problem: CachedProblem, route: Route) -> bool:
     return pages.keys.dtype == problem.query.dtype and (pages.table is None or reads_pages)
 
 
-def _is_worth_unpacking(problem: CachedProblem) -> bool:
-    """The paged kernels widen FP8 again for each tile of rows."""
-    has_many_rows = problem.query.shape[1] * problem.group_size >= _MANY_ROWS
-    return problem.pages.keys.dtype.itemsize == 1 and has_many_rows and _unpacked_bytes(problem) <= _WORKSPACE
+def _is_worth_unpacking(problem: CachedProblem, route: Route) -> bool:
+    """The paged kernels widen FP8 again for each tile of rows. Hopper's gathers wide heads too slowly."""
+    pages, has_many_rows = problem.pages, problem.query.shape[1] * problem.group_size >= _MANY_ROWS
+    is_wide = route.backend == "hopper" and max(pages.head_sizes) > LARGEST_HEAD
+    gains = pages.keys.dtype.itemsize == 1 or is_wide
+    return gains and has_many_rows and _unpacked_bytes(problem) <= _WORKSPACE
 
 
 def _unpacked_bytes(problem: CachedProblem) -> int:
