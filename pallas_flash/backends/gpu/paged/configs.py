@@ -44,20 +44,19 @@ def choose(call: Call, backend: str, target: Target, batch_invariant: bool = Fal
     num_rows = call.query.shape[1] * call.packing.group_size
     if batch_invariant and call.query_starts is not None:
         num_rows = sys.maxsize
-    return (
-        _for_hopper(call, num_rows, count)
-        if backend == "hopper"
-        else _for_ampere(call, num_rows, count, target)
-    )
+    if backend == "hopper":
+        return _for_hopper(call, num_rows, count)
+    return _for_ampere(call, num_rows, count, target)
 
 
 def _for_hopper(call: Call, num_rows: int, multiprocessors: int) -> Choice:
-    if _suits_wide_kernel(call.pages):
+    pages, dtype = call.pages, call.query.dtype
+    if _suits_wide_kernel(pages):
         name, family = "flash_paged_wide", wide
-        tiles = _first_to_fit(map(wide.Tiles, _WIDE_BLOCKS), wide.scratch, call.pages, SHARED_MEMORY)
+        tiles = _first_to_fit(map(wide.Tiles, _WIDE_BLOCKS), wide.scratch, pages, SHARED_MEMORY)
     else:
         name, family, tiles = "flash_paged", hopper, _hopper_tiles(call, num_rows)  # type: ignore[misc]
-    scratch = family.scratch(tiles, call.pages, call.query.dtype)
+    scratch = family.scratch(tiles, pages, dtype)
     return Choice(name, family.Kernel, tiles, scratch, tiles.warpgroups + 1, multiprocessors, True)
 
 
@@ -93,21 +92,24 @@ def _head_size(call: Call) -> int:
 
 
 def _hopper_tiles(call: Call, num_rows: int) -> ForwardTiles:
-    """A third stage keeps enough narrow keys in flight, and gives FP8 a step in which to be widened."""
-    size, is_fp8 = _head_size(call), call.pages.keys.dtype.itemsize == 1
-    heights = [TILE_ROWS] if num_rows <= TILE_ROWS else [2 * TILE_ROWS, TILE_ROWS]
-    shapes = [ForwardTiles(q, kv) for q in heights for kv in ([128] if size <= 128 else _WIDE_BLOCKS[:2])]
-    if size == 128 and num_rows > TILE_ROWS and call.rules.kind is Kind.READING:
-        shapes = [_READING]
-    if is_fp8 and size <= 128 and num_rows > 2 * _TALL.block_q and call.rules.kind is Kind.PLAIN:
-        shapes = [_TALL]
-    depths = (
-        [(3, 2), (3, 1), (2, 2), (2, 1)]
-        if is_fp8 or size == PANEL or _READING in shapes
-        else [(2, 2), (2, 1)]
+    """A third stage keeps enough small blocks in flight, and gives FP8 a step in which to be widened."""
+    shapes, is_fp8 = _hopper_shapes(call, num_rows), call.pages.keys.dtype.itemsize == 1
+    stages = (3, 2) if is_fp8 or _head_size(call) == PANEL or shapes == [_READING] else (2,)
+    options = (
+        x._replace(stages=n, query_stages=queries) for x in shapes for n in stages for queries in (2, 1)
     )
-    options = (x._replace(stages=stages, query_stages=queries) for x in shapes for stages, queries in depths)
     return _first_to_fit(options, hopper.scratch, call.pages, SHARED_MEMORY)
+
+
+def _hopper_shapes(call: Call, num_rows: int) -> list[ForwardTiles]:
+    """The best first."""
+    size, kind, is_fp8 = _head_size(call), call.rules.kind, call.pages.keys.dtype.itemsize == 1
+    if size == 128 and num_rows > TILE_ROWS and kind is Kind.READING:
+        return [_READING]
+    if is_fp8 and size <= 128 and num_rows > 2 * _TALL.block_q and kind is Kind.PLAIN:
+        return [_TALL]
+    heights = [TILE_ROWS] if num_rows <= TILE_ROWS else [2 * TILE_ROWS, TILE_ROWS]
+    return [ForwardTiles(q, kv) for q in heights for kv in ([128] if size <= 128 else _WIDE_BLOCKS[:2])]
 
 
 def _ampere_tiles(call: Call, num_rows: int, target: Target) -> ampere_tiles.ForwardTiles:

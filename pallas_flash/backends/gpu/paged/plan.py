@@ -30,7 +30,8 @@ from pallas_flash.core.tile import Index
 # The rows of a plan. Each counts up over the sequences, `[B + 1]`.
 JOBS, SLOTS, SPLIT_TOKENS = range(3)
 
-_MOST_WAVES = 3  # Of parts.
+# Of parts. Tiles above 128 rows are few, so that a last wave of whole ones wastes more.
+_MOST_WAVES, _MOST_WAVES_OF_TALL = 3, 8
 _FEWEST_KEYS = 256  # In a part.
 _OVERHEAD = 192  # Starting a job, or merging parts, takes as long as so many keys.
 _UNROLLED = 4  # Sequences whose lengths a lane loads together.
@@ -70,10 +71,13 @@ class Division(NamedTuple):
         return self.key_heads * (tiles + min(self.num_sequences, self.num_queries) - 1)
 
     @property
+    def most_waves(self) -> int:
+        return _MOST_WAVES if self.block_q <= 128 else _MOST_WAVES_OF_TALL
+
+    @property
     def num_slots(self) -> int:
-        return (
-            0 if self.most_parts == 1 else min(_MOST_WAVES * self.at_once, self.most_tiles * self.most_parts)
-        )
+        slots = min(self.most_waves * self.at_once, self.most_tiles * self.most_parts)
+        return 0 if self.most_parts == 1 else slots
 
     @property
     def most_jobs(self) -> int:
@@ -136,7 +140,7 @@ def _demand(band: Band, starts: Ref | None, number: Array, batch_shape: Shape, d
 
 
 def _parts_per_key(demand: Callable[[Array], _Demand], chunks: int, division: Division) -> Array:
-    """A sequence gets its share of the jobs of one, two or three waves, whichever promises to end first."""
+    """A sequence gets its share of the jobs of that number of waves which promises to end first."""
     at_once, unrolled = division.at_once, min(chunks, _UNROLLED)
 
     def add(group: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -159,7 +163,7 @@ def _parts_per_key(demand: Callable[[Array], _Demand], chunks: int, division: Di
         time = duration(waves)
         return jnp.where(time < best[1], float(waves), best[0]), jnp.minimum(time, best[1])
 
-    waves, _ = functools.reduce(quicker, range(2, _MOST_WAVES + 1), (1.0, duration(1)))
+    waves, _ = functools.reduce(quicker, range(2, division.most_waves + 1), (1.0, duration(1)))
     # Half a job more keeps a whole share from being rounded down. The shares still fit the slots.
     return (waves * at_once + 0.5) / total
 

@@ -86,35 +86,26 @@ def gather(source: Rows, target: Matrix) -> None:
 
 
 @with_twin(nothing)
-def prefetch(source: Rows) -> None:
-    """Brings the rows that have a place into the L2 cache."""
-    lines = [f"@exists prefetch.global.L2 [at + {byte}];" for byte in range(0, source.num_bytes, ROW_BYTES)]
-    text = f""".reg .pred exists; .reg .b64 at; setp.ge.s32 exists, $place, 0;
-        mad.wide.s32 at, $place, {source.stride}, $array; {" ".join(lines)}"""
-    ptx(text, array=source.ref, place=source.places)
-
-
-@with_twin(nothing)
 def widen(matrix: Matrix, size: int, by_instruction: bool) -> None:
-    """Turns the FP8 that the calling thread has gathered into the matrix's dtype, in place.
+    """Turns the FP8 that the calling warp has gathered into the matrix's dtype, in place.
 
-    Its 16 bytes have landed in one half of the 32 that they become: the second half for the last four lanes
-    of a row, so that no two lanes meet in a bank. Loads run ahead, since ptxas moves none above a store.
+    128 bytes have landed in the first of the two panels that they fill. The last four lanes of a row store
+    their second half first, so that no two meet in a bank. Loads run ahead: ptxas moves none above a store.
     """
     downs = range(0, matrix.num_rows // WARPS, _ROWS_AT_ONCE)
     pieces = [(16 * (down & 4), *across) for down in downs for across in _across(matrix, size, down, True)]
 
-    def access(number: int, instruction: str, flip: int = 0) -> str:
+    def access(number: int, instruction: str, start: str, flip: int = 0) -> str:
         swizzle, offset, _, count = pieces[number]
         guard = "" if count == 8 else f"setp.lt.s32 exists, $piece, {count}; @exists"
         instruction = instruction.replace("ADDRESS", f"to + {offset}")
-        return f"xor.b32 to, $shared, {swizzle ^ flip}; {guard} {instruction};"
+        return f"xor.b32 to, ${start}, {swizzle ^ flip}; {guard} {instruction};"
 
     def load(number: int) -> str:
         """Without the zeros, a load that may be skipped would hold its registers through the whole kernel."""
         registers = [f"x{4 * number + i}" for i in range(4)]
         zeros = "".join(f"mov.b32 {register}, 0; " for register in registers)
-        return zeros + access(number, f"ld.shared.v4.b32 {{{', '.join(registers)}}}, [ADDRESS]")
+        return zeros + access(number, f"ld.shared.v4.b32 {{{', '.join(registers)}}}, [ADDRESS]", "narrow")
 
     lines = [
         f".reg .pred exists, swaps; .reg .b32 to, x<{4 * len(pieces)}>, y, z<8>;",
@@ -127,9 +118,12 @@ def widen(matrix: Matrix, size: int, by_instruction: bool) -> None:
             lines.append(fp8.widen_in_order("y", f"z{2 * i}", f"z{2 * i + 1}", matrix.dtype, by_instruction))
         if number + _LOADS_AHEAD < len(pieces):
             lines.append(load(number + _LOADS_AHEAD))
-        lines.append(access(number, "st.shared.v4.b32 [ADDRESS], {z0, z1, z2, z3}"))
-        lines.append(access(number, "st.shared.v4.b32 [ADDRESS], {z4, z5, z6, z7}", flip=16))
-    ptx("\n".join(lines), shared=_first_piece(matrix, is_fp8=True), piece=lane_index() & 7)
+        lines.append("bar.warp.sync 0xffffffff;")  # All lanes have read what these stores overwrite.
+        lines.append(access(number, "st.shared.v4.b32 [ADDRESS], {z0, z1, z2, z3}", "wide"))
+        lines.append(access(number, "st.shared.v4.b32 [ADDRESS], {z4, z5, z6, z7}", "wide", flip=16))
+    lane = lane_index()
+    starts = {"narrow": _first_piece(matrix, lane), "wide": _first_piece(matrix, lane, is_widened=True)}
+    ptx("\n".join(lines), piece=lane & 7, **starts)
 
 
 @with_twin(Barriers.arrive)
@@ -199,7 +193,7 @@ def _for_each_piece(instruction: Any, rows: Rows, matrix: Matrix) -> None:
             lines.append(f"setp.lt.s32 exists, $piece, {pieces};")
             lines.append(instruction(f"to + {offset}", byte, pieces == 8))
     lane = opaque(lane_index())  # Or the compiler would hold on to these numbers through a whole kernel.
-    shared = _first_piece(matrix, is_fp8, lane)
+    shared = _first_piece(matrix, lane)
     ptx("\n".join(lines), array=rows.ref, places=rows.places, shared=shared, row=lane >> 3, piece=lane & 7)
 
 
@@ -210,9 +204,8 @@ def _across(matrix: Matrix, num_bytes: int, down: int, is_fp8: bool) -> Iterator
         yield offset, number * ROW_BYTES, min((num_bytes - number * ROW_BYTES) // 16, 8)
 
 
-def _first_piece(matrix: Matrix, is_fp8: bool, lane: Array | None = None) -> Array:
-    """The address of the calling lane's. 128 bytes of FP8 spread over two panels."""
-    lane = lane_index() if lane is None else lane
+def _first_piece(matrix: Matrix, lane: Array, is_widened: bool = False) -> Array:
+    """The address of the calling lane's. Once widened, 128 bytes of FP8 spread over two panels."""
     row, piece = matrix.num_rows // WARPS * warp_index() + (lane >> 3), lane & 7
-    panel, piece = (piece >> 2, (2 * piece & 7) + (piece >> 2)) if is_fp8 else (0, piece)
+    panel, piece = (piece >> 2, (2 * piece & 7) + (piece >> 2)) if is_widened else (0, piece)
     return matrix.address + panel * matrix.panel_bytes + row * ROW_BYTES + 16 * (piece ^ (row & 7))

@@ -16,7 +16,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_flash.backends.gpu.common.passes.forward_pass import Work
 from pallas_flash.backends.gpu.common.scheduler import Queue
 from pallas_flash.backends.gpu.common.tile import RegisterRows, masked_scores, rescale_rows, zeros
-from pallas_flash.backends.gpu.paged import rows
 from pallas_flash.backends.gpu.paged.kernel import widened_dtype
 from pallas_flash.backends.gpu.paged.loader import LoadingKernel, Stream, pipeline
 from pallas_flash.backends.gpu.ptx import cp_async, wgmma
@@ -25,8 +24,6 @@ from pallas_flash.backends.gpu.ptx.barriers import Pipeline
 from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix, half, put_rows, take_rows
 from pallas_flash.core.numerics.softmax import LAZY_SLACK, OnlineSoftmax, Running
 from pallas_flash.core.pages import Pages
-
-PREFETCH = 1
 
 
 class Tiles(NamedTuple):
@@ -96,10 +93,6 @@ class Kernel(LoadingKernel):
             cp_async.commit()
             pl.when(step == 0)(lambda: self.load_queries(work))
             if self.is_fp8:
-                if PREFETCH:
-                    rows.prefetch(
-                        self.key_rows(self.keys.side, work, self.look_up_step(work, step + PREFETCH))
-                    )
                 self.publish_widened(self.keys, done + step)
 
         return done + work.walk.count
