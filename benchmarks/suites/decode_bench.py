@@ -43,7 +43,11 @@ class Bench(jax_bench.Bench):
         rotation = _Rotation(program, collections.deque(inputs))
         got, wanted = _sample(entry, np.asarray(rotation(None))).astype(np.float32), np.asarray(expected[0])
         error = float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
-        return {"error": error, "timings": self._clock(rotation, None, repeats)}
+        timings, text = self._clock(rotation, None, repeats), program.as_text() or ""
+        for name in timings[0]:
+            if name.startswith("flash_") and name.removesuffix("_kernel") not in text:
+                raise RuntimeError(f"CUPTI names the kernel {name}, which the program does not have")
+        return {"error": error, "timings": timings}
 
 
 class _Rotation(jax.stages.Wrapped):
