@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_flash
-from tests.support import caches, harness
+from tests.support import caches, harness, reference
 from tests.support.backends import Place, hardware_only, kernels_only, quick, runs_on
 from tests.support.inputs import Case, int32, normal, over, random_key, random_mask
 
@@ -27,6 +27,8 @@ EVERYTHING = Case(
     return_residual=True,
     **RAGGED,
 )
+# Each sequence goes to one block for each key head, and nothing is left to merge.
+WHOLE = Case("whole", B=32, T=1, S=150, N=24, K=8, H=24, sinks=normal("N"), return_residual=True)
 
 
 @hardware_only
@@ -47,10 +49,14 @@ EVERYTHING = Case(
         return_residual=True,
         **RAGGED,
     ),
+    WHOLE,
+    Case("whole-float32", B=32, T=1, S=150, N=8, H=40, dtype=jnp.float32, return_residual=True),
+    Case("head-512", B=2, T=3, S=1333, N=4, K=2, H=512, is_causal=True, query_offset=130, **RAGGED),
     Case("one-query", T=1, S=5000, N=7, K=1, H=128, dtype=jnp.float16, return_residual=True),
 )
 def test_few_queries(case, backend):
-    caches.skip_unless_preferred(backend)
+    if case.H <= 256:
+        caches.skip_unless_preferred(backend)
     harness.check(case, backend)
 
 
@@ -59,6 +65,19 @@ def test_few_queries(case, backend):
 def test_few_queries_interpreted(backend):
     caches.skip_unless_preferred(backend)
     harness.check(EVERYTHING, backend)
+
+
+@quick("hopper")
+@runs_on(Place.INTERPRETER)
+def test_whole_sequences_are_merged_only_if_their_lengths_may_differ(backend):
+    caches.skip_unless_preferred(backend)
+    shape = {"B": 2, "T": 1, "S": 150, "N": 6, "K": 2, "H": 24, "sinks": normal("N")}
+    for lengths in ({}, {"key_value_seq_lengths": int32(150, 9)}):
+        arguments, _ = Case("", **shape, **lengths).draw()
+        attend = jax.jit(harness.attention_on(backend, return_residual=True))
+        assert ("flash_decode_merge" in str(jax.make_jaxpr(attend)(**arguments))) == bool(lengths)
+        for actual, exact in zip(attend(**arguments), reference.attention(**arguments), strict=True):
+            np.testing.assert_allclose(np.float32(actual), exact, atol=2**-7)
 
 
 @quick()

@@ -40,6 +40,7 @@ STEPS = [
 ]
 ON_HARDWARE = [
     Step("many-sequences", LONG, N=9, K=3),
+    Step("whole-sequences", LONG, N=14, K=7, H=72, options=FEATURES | {"local_window_size": (900, 0)}),
     Step("long-contiguous", (6000, 0, 1, 700), H=128),
     Step("head-256", LONG, H=256, page_size=64),
     Step("head-8-full", (99, 0), H=8, capacity=100),
@@ -59,7 +60,7 @@ ON_HARDWARE = [
         options=FEATURES,
     ),
     Step("head-512", (900, 0, 37), N=8, H=512, page_size=16, options={"batch_invariant": True}),
-    Step("head-512-chunk", (900, 0), (200, 131), T=200, H=512, Hv=320),
+    Step("head-512-chunk", (900, 0), (260, 131), T=260, N=8, K=1, H=512, Hv=320, page_size=16),
     Step("prefill-large-pages", (300, 0), (100, 290), T=290, H=256, page_size=256),
     Step("prefill-packed-heads", (150, 0) * 4, (300, 131) * 4, T=300, N=24, K=8, H=128, page_size=16),
 ]

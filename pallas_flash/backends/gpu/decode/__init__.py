@@ -14,6 +14,7 @@ from pallas_flash.backends.gpu.decode.append import Appendix
 from pallas_flash.backends.gpu.decode.kernel import Call, attend_in_parts
 from pallas_flash.backends.gpu.decode.merge import declare_result, merge
 from pallas_flash.backends.gpu.decode.requests import Search
+from pallas_flash.backends.gpu.decode.split import EvenSplit
 from pallas_flash.backends.gpu.decode.warps import ROWS
 from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.operands import Shape
@@ -120,6 +121,15 @@ def _run(
     call = call._replace(rules=packed_mask.rules_for_kernel(call.rules, batch_shape))
     packing, tiles = call.packing, configs.choose_tiles(call.pages, target)
     split = configs.choose_split(call, packing, tiles, target, batch_invariant)
-    partials, pages = attend_in_parts(call, batch_shape, tiles, split)
+    is_direct = call.has_rows_of_heads and isinstance(split, EvenSplit) and split.workers <= split.sequences
+    partials, begun, pages = attend_in_parts(call, batch_shape, tiles, split, into if is_direct else None)
+    if begun is not None and _is_even(call) and split.sequences % split.workers == 0:
+        return begun, pages
     column_of = fp8.column if pages.keys.dtype == jnp.float8_e4m3fn else lambda channel: channel
-    return merge(partials, call.rules, batch_shape, packing, call.query_starts, into, column_of), pages
+    rest = call.rules, batch_shape, packing, call.query_starts
+    return merge(partials, *rest, begun or into, column_of, skips_whole=is_direct), pages
+
+
+def _is_even(call: Call) -> bool:
+    """Whether all sequences are known to see equally many keys."""
+    return call.request is None and all(x.size == 1 for x in jax.tree.leaves(call.rules.band))

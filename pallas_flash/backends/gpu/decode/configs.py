@@ -55,13 +55,15 @@ def choose_split(call: Call, packing: Packing, tiles: Tiles, target: Target, bat
     wanted = 1 if fills_gpu and has_few_parts and needs_one else BLOCKS_PER_MULTIPROCESSOR
     resident = min(_available(target) // (shared_bytes(scratch(tiles, pages)) + _RESERVED), wanted)
     workers = min(max(resident * target.multiprocessors // blocks, 1), sequences * steps)
-    return EvenSplit(sequences, _aligned(workers, sequences))
+    # Over pages, leaving blocks out was measured to cost more than merging does.
+    may_stay_whole = call.has_rows_of_heads and pages.table is None
+    return EvenSplit(sequences, _aligned(workers, sequences) if may_stay_whole else workers)
 
 
 def _aligned(workers: int, sequences: int) -> int:
-    """A few workers fewer, if then no share of equally long sequences straddles two of them."""
+    """A few workers fewer, if equally long sequences then stay whole and need no merging."""
     fewer = range(workers, workers - workers // _SPARE_WORKERS - 1, -1)
-    return next((n for n in fewer if n % sequences == 0 or sequences % n == 0), workers)
+    return next((n for n in fewer if sequences % n == 0), workers)
 
 
 def _only_streams(call: Call, packing: Packing, tiles: Tiles) -> bool:

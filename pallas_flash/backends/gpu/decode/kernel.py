@@ -33,7 +33,7 @@ from pallas_flash.core.admission import Request
 from pallas_flash.core.numerics.softmax import OnlineSoftmax, Running
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.pages import PAGE_UNIT, Pages
-from pallas_flash.core.problem import Rules
+from pallas_flash.core.problem import Result, Rules
 
 
 class Tiles(NamedTuple):
@@ -74,13 +74,21 @@ class Call(NamedTuple):
         return len(self.query) if self.query_starts is None else len(self.query_starts) - 1
 
     @property
+    def has_rows_of_heads(self) -> bool:
+        """Whether a block's output is some neighbouring heads of one token, with their channels in order."""
+        is_one_tile = self.packing.num_queries == 1 and self.packing.num_tiles == 1
+        return is_one_tile and self.query_starts is None and self.pages.keys.dtype.itemsize == 2
+
+    @property
     def packing(self) -> Packing:
         _, num_queries, num_heads, _ = self.query.shape
         return Packing(num_queries if self.query_starts is None else 1, num_heads // self.pages.num_heads)
 
 
-def attend_in_parts(call: Call, batch_shape: Shape, tiles: Tiles, split: Split) -> tuple[Partials, Pages]:
-    """Also returns the pages, which hold the new tokens if there are any."""
+def attend_in_parts(
+    call: Call, batch_shape: Shape, tiles: Tiles, split: Split, into: Result | None
+) -> tuple[Partials, Result | None, Pages]:
+    """A sequence of one part goes straight `into` the result, if there is one. Pages get any new tokens."""
     query, pages, rules = call[:3]
     key_heads, packing = pages.num_heads, call.packing
     blocks = key_heads * packing.num_tiles  # Of each worker. Neighbours read neighbouring memory.
@@ -88,11 +96,11 @@ def attend_in_parts(call: Call, batch_shape: Shape, tiles: Tiles, split: Split) 
     def per_row(size: int) -> Any:
         return jax.ShapeDtypeStruct((split.slots, blocks, min(ROWS, packing.num_rows), size), jnp.float32)
 
-    def kernel(inputs: Call, outputs: tuple[Partials, Any], shared: Scratch) -> None:
+    def kernel(inputs: Call, outputs: tuple[Partials, Any, Any], shared: Scratch) -> None:
         worker, block = divide(block_index(), blocks)
         tile, head = divide(block, key_heads)
-        inputs = inputs._replace(pages=with_pools(inputs.pages, outputs[1]))
-        state = _Block(*inputs, outputs[0], shared, batch_shape, tiles, packing, block, tile, head)
+        inputs = inputs._replace(pages=with_pools(inputs.pages, outputs[2]))
+        state = _Block(*inputs, *outputs[:2], shared, batch_shape, tiles, packing, block, tile, head)
         split.for_each_part(worker, state.count_steps, state.attend_if_own)
 
     def with_pools(pages: Pages, pools: Any) -> Pages:
@@ -103,10 +111,9 @@ def attend_in_parts(call: Call, batch_shape: Shape, tiles: Tiles, split: Split) 
     partials = Partials(per_row(round_up(pages.head_sizes[1], 16)), per_row(1), per_row(1), parts)
     inputs = call._replace(pages=with_pools(pages, dict.fromkeys(written)), rules=warps.keep_heads(rules))
     shared, grid = scratch(tiles, pages, query.dtype), {"blocks": split.workers * blocks, "warpgroups": 1}
-    partials, written = launch(
-        kernel, inputs, (partials, apart(written)), shared, name="flash_decode", **grid
-    )
-    return partials, with_pools(pages, apart(written))
+    outputs = partials, into, apart(written)
+    partials, into, written = launch(kernel, inputs, outputs, shared, name="flash_decode", **grid)
+    return partials, into, with_pools(pages, apart(written))
 
 
 def apart[T](pools: T) -> T:
@@ -130,6 +137,7 @@ class _Block:
     search: requests.Search | None
     query_starts: Ref | None
     partials: Partials
+    result: Result | None
     shared: Scratch
     batch_shape: Shape
     tiles: Tiles
@@ -248,27 +256,46 @@ class _Block:
         return tile, ~is_covered | rules.masks_may_hide(key_start + self.tiles.block_kv)
 
     def store(self, part: Part, running: Running, output: Array, rules: Rules) -> None:
-        """Joins the four warps' results, and leaves them in the part's slot."""
+        """Joins the four warps' results in the first."""
         rows, exchange = RegisterRows(), _address(self.shared.values)
-        maximum = warps.max_across_warps(rows.spread(running.maximum, running.total), exchange)
-        rescale = rebase(running.maximum, rows.max(maximum), rules)
+        maximum = rows.max(warps.max_across_warps(rows.spread(running.maximum, running.total), exchange))
+        rescale = rebase(running.maximum, maximum, rules)
         total = warps.sum_into_first_warp(running.total * rows.spread(rescale, running.total), exchange)
         output *= rows.spread(rescale, output)
-
-        def write(tile: Array, ref: Ref, column: int = 0) -> None:
-            direct.store(tile, ref.at[part.slot, self.number], 0, column, row_stride=ref.shape[-1])
-
-        write(maximum, self.partials.maxima)
-        write(rows.spread(rows.sum(total), total), self.partials.totals)
         width = self.shared.values.size * self.shared.values.dtype.itemsize // (4 * len(output)) // 8 * 8
-        for column in range(0, output.shape[1], width):
-            piece = lax.slice(output, (0, column), (len(output), min(column + width, output.shape[1])))
-            write(warps.sum_into_first_warp(piece, exchange), self.partials.outputs, column)
+        pieces = [
+            lax.slice(output, (0, column), (len(output), min(column + width, output.shape[1])))
+            for column in range(0, output.shape[1], width)
+        ]
+        sums = [warps.sum_into_first_warp(piece, exchange) for piece in pieces]
+        joined = Running(maximum, total), sums[0] if len(sums) == 1 else jnp.concatenate(sums, axis=1)
+        if self.result is None:
+            self.store_in_slot(part, *joined)
+        else:
+            is_whole = part.is_first & (part.num_parts == 1)
+            pl.when(is_whole)(lambda: self.store_result(part.sequence, *joined, rules))
+            pl.when(~is_whole)(lambda: self.store_in_slot(part, *joined))
 
         @pl.when(part.is_first)
         def _() -> None:
             self.partials.parts[part.sequence, self.number, 0] = part.slot
             self.partials.parts[part.sequence, self.number, 1] = part.num_parts
+
+    def store_in_slot(self, part: Part, running: Running, output: Array) -> None:
+        rows = RegisterRows()
+        maxima, totals = (rows.spread(x, running.total) for x in (running.maximum, rows.sum(running.total)))
+        for tile, ref in zip((output, maxima, totals), self.partials, strict=False):
+            direct.store(tile, ref.at[part.slot, self.number], 0, 0, row_stride=ref.shape[-1])
+
+    def store_result(self, sequence: Array, running: Running, output: Array, rules: Rules) -> None:
+        assert self.result is not None
+        rows, heads = RegisterRows(), pl.ds(self.first_head, self.packing.group_size)
+        tile = PackedTile(self.tile, 0, 8, (False, True), packing=self.packing, first_head=self.first_head)
+        normaliser, statistics = OnlineSoftmax(rows, rules.unbounded).finish(running, tile.with_sinks(rules))
+        target: Ref = self.result.output.at[sequence, 0, heads]
+        direct.store(output * rows.spread(normaliser, output), target, 0, 0, row_stride=target.shape[-1])
+        for values, ref in zip(*map(jax.tree.leaves, (statistics, self.result.statistics)), strict=True):
+            direct.store(rows.spread(values, running.total), ref.at[sequence, heads], 0, 0, row_stride=1)
 
     @property
     def first_head(self) -> Array:

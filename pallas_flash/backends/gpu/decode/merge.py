@@ -91,8 +91,12 @@ def merge(
     query_starts: Array | None,
     into: Result,
     column_of: Callable[[Array], Array],
+    skips_whole: bool,
 ) -> Result:
-    """Of packed queries it writes only some rows. `column_of` finds a channel in the partial outputs."""
+    """Writes the rows of packed singles, or of all sequences unless it `skips_whole` ones, of one part.
+
+    `column_of` finds a channel in the partial outputs.
+    """
     sequences, num_queries, num_heads = len(partials.parts), packing.num_queries, into.output.shape[2]
     group_size, at_once = packing.group_size, len(partials.maxima) // sequences
     mergers = Mergers.of(num_rows := sequences * num_queries * num_heads)
@@ -110,7 +114,8 @@ def merge(
             block = tile * (num_heads // group_size) + key_head
             parts = Parts(partials.parts[sequence, block, 0], partials.parts[sequence, block, 1], block, row)
             place = *place_of(query_starts, sequence, token), head
-            merge_row(partials, parts, at_once, mergers, rules, result, place, column_of)
+            write = lambda: merge_row(partials, parts, at_once, mergers, rules, result, place, column_of)
+            pl.when(not skips_whole or parts.num_parts > 1)(write)
 
     grid = {"blocks": pl.cdiv(num_rows, mergers.per_block), "warpgroups": 1}
     return launch(kernel, (partials, rules, query_starts), into, (), name="flash_decode_merge", **grid)

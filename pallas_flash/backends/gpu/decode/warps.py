@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common.operands import Plane
-from pallas_flash.backends.gpu.common.tile import RegisterTile
+from pallas_flash.backends.gpu.common.tile import RegisterRows, RegisterTile
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, lane_index, ptx, warp_index, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import WARPS
 from pallas_flash.core.operands import map_operands
@@ -115,6 +115,12 @@ class PackedTile(RegisterTile):
         tokens, _ = self.packing.unpack(self.query_start, rows)
         return Positions(0, tokens), Positions(self.key_start, columns + (rows >> 4) * self.num_columns)
 
+    def with_sinks(self, rules: Rules) -> Rules:
+        """Gives the rules a sink for each of this tile's rows."""
+        sinks: Any = self.read(rules.sinks)
+        has_rows = sinks is not None and sinks.ndim
+        return dataclasses.replace(rules, sinks=RegisterRows().max(sinks) if has_rows else sinks)
+
     def _take(self, plane: Plane) -> Array:
         (_, heads), (queries, keys) = self.unpack(), self.positions()
         indices = self.first_head + heads, queries.indices(), jnp.minimum(keys.indices(), plane.shape[-1] - 1)
@@ -122,12 +128,9 @@ class PackedTile(RegisterTile):
         return plane.take(*(index if size > 1 else 0 for index, size in used))
 
 
-def keep_heads(rules: Rules, *more: str) -> Rules:
-    """Hides the head axis from `operands.select`, in the operands that a tile reads and in `more` fields.
-
-    A tile's rows differ in their head.
-    """
-    fields = {name: getattr(rules, name) for name in ("masks", "features", "dropout", *more)}
+def keep_heads(rules: Rules) -> Rules:
+    """Hides the head axis from `operands.select` in what a tile reads: its rows differ in their head."""
+    fields = {name: getattr(rules, name) for name in ("masks", "features", "dropout", "sinks")}
     hidden = map_operands(lambda x: x[..., None, :, :, :] if x.shape[-3] > 1 else x, fields)
     return dataclasses.replace(rules, **hidden)
 

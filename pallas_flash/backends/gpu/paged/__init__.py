@@ -117,7 +117,7 @@ def _run(
         choice.kernel(*refs, choice.tiles, division, batch_shape).run()
 
     layout = Layout(pages, call.query_starts, jobs, converts_fp8(target))
-    inputs = Inputs(query, None, None, keep_heads(rules, "sinks"), None, None, own=layout)
+    inputs = Inputs(query, None, None, keep_heads(rules), None, None, own=layout)
     like = jax.ShapeDtypeStruct((*query.shape[:-1], value_size), query.dtype)
     partials = Partials(per_row(round_up(value_size, 16)), per_row(1), per_row(1), None)
     outputs = Outputs(

@@ -167,9 +167,7 @@ class PagedKernel(ForwardKernel[Any, Any]):
         self, softmax: OnlineSoftmax, running: Running, work: Any, part: Index
     ) -> tuple[Array, Finished]:
         """Also returns the factor on each row's output. A part of several leaves that to the merge."""
-        sinks = self.tile(work, part, 0, 8).read(work.rules.sinks)
-        sinks = RegisterRows().max(sinks) if sinks is not None and sinks.ndim else sinks
-        normaliser, statistics = softmax.finish(running, dataclasses.replace(work.rules, sinks=sinks))
+        normaliser, statistics = softmax.finish(running, self.tile(work, part, 0, 8).with_sinks(work.rules))
         if self.division.num_slots:
             normaliser = jnp.where(work.job.share.parts > 1, 1.0, normaliser)
         return normaliser, Finished(statistics, Running(running.maximum, softmax.rows.sum(running.total)))
