@@ -1,4 +1,4 @@
-"""FlashInfer on the entries of the suite "decode", in a worker process that never loads JAX.
+"""FlashInfer on the entries of the suite "decode". Lives in a worker process.
 
 Its `plan` runs on the host before the clock starts. Of its two families of kernels, the faster counts.
 """

@@ -37,7 +37,7 @@ class Bench(jax_bench.Bench):
         return {}
 
     def measure(self, entry: Entry, repeats: int) -> dict[str, Any]:
-        # Programs are kept. CUPTI would give an unloaded kernel's name to the next one in its place.
+        # Programs are kept, since CUPTI may name a kernel after one that has just been unloaded.
         draw, program = self._compiled[entry]
         inputs, expected = zip(*(draw(np.uint32(seed)) for seed in range(entry.rotated_caches)), strict=True)
         rotation = _Rotation(program, collections.deque(inputs))

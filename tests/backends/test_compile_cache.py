@@ -74,7 +74,7 @@ def test_a_scan_over_layers_does_not_slice_the_pools_inside_the_kernel():
     layers = jax.tree.map(lambda x: np.stack([x] * 3), Step("", (20, 3), page_size=16).draw()[:2])
     layer = lambda inputs: cached_attention(*inputs[0], inputs[1], implementation="hopper")
     text = compile_for_h100(lambda layers: lax.map(layer, layers), layers).compiled.as_text()
-    [kernel] = [body for body in text.split("\n\n") if "output_to_operand_aliasing={{4}" in body]
+    [kernel] = [body for body in text.split("\n\n") if "flash_decode_mosaic" in body]
     stack = ",".join(map(str, layers[1].key_pages.shape))
     assert not (kernel.lstrip().startswith("%dynamic-slice-fusion") and f"[{stack}]" in kernel)
 
@@ -124,7 +124,7 @@ def test_a_ragged_step_runs_on_kernels_and_leaves_its_pages_where_they_are(batch
     drawn = batch.draw()
     arguments = drawn.arguments()
     pages = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((4096, *x.shape[1:]), x.dtype), arguments.pop("pages")
+        lambda x: jax.ShapeDtypeStruct((8192, *x.shape[1:]), x.dtype), arguments.pop("pages")
     )
     call = lambda pages, arguments: drawn.call(implementation)(pages=pages, **arguments)
     report = compile_for_h100(call, pages, arguments)

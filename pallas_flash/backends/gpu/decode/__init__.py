@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_flash.backends.gpu.common import inputs
+from pallas_flash.backends.gpu.common.limits import is_wide
 from pallas_flash.backends.gpu.common.user_functions import packed_mask
 from pallas_flash.backends.gpu.decode import configs, fp8
 from pallas_flash.backends.gpu.decode.append import Appendix
@@ -36,7 +37,7 @@ def suits(problem: Problem, config: Config) -> bool:
     is_tuned = any(size is not None for size in (config.block_q, config.block_kv, config.num_stages))
     is_decoding = has_few_queries(problem.num_queries, problem.group_size) and problem.num_keys >= FEWEST_KEYS
     is_usual = not is_tuned and not config.software_exp2 and problem.rules.quantization is None
-    return is_decoding and is_usual and (max(problem.head_sizes) <= LARGEST_HEAD or is_plain(problem))
+    return is_decoding and is_usual and (not is_wide(problem) or is_plain(problem))
 
 
 def is_plain(problem: Problem) -> bool:

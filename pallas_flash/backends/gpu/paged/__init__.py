@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_flash.backends.gpu import decode
+from pallas_flash.backends.gpu.common.limits import WIDEST_HEAD, is_wide
 from pallas_flash.backends.gpu.common.passes.forward_pass import Inputs
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.decode.configs import converts_fp8
@@ -27,7 +28,7 @@ from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import launch
 from pallas_flash.backends.gpu.ptx.shared import round_up
-from pallas_flash.core.config import LARGEST_HEAD, Options, Target
+from pallas_flash.core.config import Options, Target
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.pages import Attended, CachedProblem
 from pallas_flash.core.problem import Problem, Result
@@ -47,11 +48,11 @@ def refusal(problem: CachedProblem, backend: str, target: Target) -> str | None:
         return f"it reads a {stored} cache whose head sizes are multiples of {multiple}, not {sizes}"
     if isinstance(num_rows := math.prod(pages.keys.shape[:-1]), int) and num_rows >= 2**31:
         return f"it counts a cache's tokens times its heads in 31 bits, and those are {num_rows}"
-    widest = configs.WIDEST_HEAD if pages.latent_size is None else configs.WIDEST_LATENT
-    if sizes[0] > widest or sizes[1] > configs.WIDEST_HEAD:
+    widest = WIDEST_HEAD if pages.latent_size is None else configs.WIDEST_LATENT
+    if sizes[0] > widest or sizes[1] > WIDEST_HEAD:
         return (
-            f"it takes head sizes up to {configs.WIDEST_HEAD}, or latent heads up to {configs.WIDEST_LATENT} "
-            f"with up to {configs.WIDEST_HEAD} values, and the head sizes are {sizes}"
+            f"it takes head sizes up to {WIDEST_HEAD}, or latent heads up to {configs.WIDEST_LATENT} "
+            f"with up to {WIDEST_HEAD} values, and the head sizes are {sizes}"
         )
     if backend != "hopper" and configs.wide_ampere_tiles(pages, target) is None:
         return f"{target.name} has too little shared memory for the head sizes {sizes}"
@@ -61,7 +62,7 @@ def refusal(problem: CachedProblem, backend: str, target: Target) -> str | None:
 def suits(problem: Problem, backend: str) -> bool:
     """Of the calls with few queries and no cache, those that the decode kernel cannot take in one read."""
     has_many_rows = backend == "hopper" and problem.num_queries * problem.group_size > ROWS
-    return decode.is_plain(problem) and (has_many_rows or max(problem.head_sizes) > LARGEST_HEAD)
+    return decode.is_plain(problem) and (has_many_rows or is_wide(problem))
 
 
 def forward(problem: Problem, options: Options) -> Result:

@@ -19,7 +19,7 @@ from pallas_flash.core.config import LARGEST_HEAD, Target
 from pallas_flash.core.pages import Pages
 from pallas_flash.core.problem import Kind
 
-WIDEST_HEAD, WIDEST_LATENT = 512, 576
+WIDEST_LATENT = 576  # Of the keys. The values are no wider than any others.
 
 _INTERPRETED_MULTIPROCESSORS = 8  # Few, so that a small call has both whole and split tiles.
 _WIDE_BLOCKS = (64, 32, 16)  # Of keys, at head sizes above 128. The largest that fits is taken.
