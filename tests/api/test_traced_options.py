@@ -7,7 +7,7 @@ import pytest
 
 import pallas_flash
 from tests.support import harness, reference
-from tests.support.backends import also_interpreted, quick
+from tests.support.backends import also_interpreted, kernels_only, quick
 from tests.support.inputs import Case, documents, int32, normal, over
 
 side = np.vectorize(np.int32, otypes=[np.int32])  # An array, which the harness traces.
@@ -32,6 +32,13 @@ def cap(value):
 )
 def test_results(case, backend):
     harness.check(case, backend)
+
+
+@quick()
+@kernels_only
+@pytest.mark.parametrize("left", [-1, 30, 1100])
+def test_a_long_call_picks_its_kernels_by_the_window(left, backend):
+    harness.check(Case("long", T=2176, N=1, local_window_size=(side(left), 0)), backend)
 
 
 @quick()

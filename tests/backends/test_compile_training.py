@@ -51,6 +51,7 @@ CALLS = {
     "swin": Training(inputs(144, 32), learned(swin, 23, 23, 16)),
     "gates": Training(inputs(2048, 128), CAUSAL | learned(gated, 8, 16, 2048)),
     **{f"precise-{size}": Training(inputs(LENGTH, size), PRECISE) for size in (64, 128, 256)},
+    "precise-float32": Training(inputs(LENGTH, 128, dtype=jnp.float32), PRECISE),
     **{f"largest-{size}": Largest(inputs(LENGTH, size), CAUSAL) for size in (64, 128, 256)},
     "traced": Training(inputs(LENGTH, 128), {"traced": SCALARS}),
     "trained-cap": Training(

@@ -1,5 +1,6 @@
 """The masks that follow from positions alone: causal, sliding window and lengths."""
 
+import dataclasses
 import functools
 import operator
 
@@ -28,6 +29,7 @@ class Band:
     # Where a side is traced, `left` or `right` is only what is known of it while tracing: it is no wider.
     traced_left: Array | None = None
     traced_right: Array | None = None
+    is_bounded: bool = static(default=False)  # Whether the traced sides are known not to be negative either.
 
     @property
     def sides(self) -> tuple[Index | None, Index | None]:
@@ -37,6 +39,21 @@ class Band:
     @property
     def has_traced_side(self) -> bool:
         return self.traced_left is not None or self.traced_right is not None
+
+    def bounded(self, width: int) -> "Band | None":
+        """The band on the assumption that its traced sides share a window of this width, if they can."""
+        known = [x for x in (self.left, self.right) if x is not None]
+        if any(side is None for side in self.sides) or len(known) == 2 or sum(known) > width:
+            return None
+        each = (width - sum(known)) // (2 - len(known))
+        left, right = (each if x is None else x for x in (self.left, self.right))
+        return dataclasses.replace(self, left=left, right=right, is_bounded=True)
+
+    def keeps_its_bounds(self) -> Array:
+        """Whether that assumption holds, for all sequences."""
+        pairs = (self.traced_left, self.left), (self.traced_right, self.right)
+        holds = (((x >= 0) & (x <= most)).all() for x, most in pairs if x is not None and most is not None)
+        return functools.reduce(operator.and_, holds)
 
     @property
     def query_limit(self) -> Index:
@@ -58,11 +75,11 @@ class Band:
     @property
     def shows_each_query_a_key(self) -> bool:
         """Whatever the values of its arrays."""
-        if self.has_traced_side or any(
-            x is not None for x in (self.offset, self.query_lengths, self.key_lengths)
-        ):
+        may_be_negative = self.has_traced_side and not self.is_bounded
+        if may_be_negative or any(x is not None for x in (self.offset, self.query_lengths, self.key_lengths)):
             return False
-        reaches_back = self.left is None or self.left >= max(self.num_queries - self.num_keys, 0)
+        least = self.left if self.traced_left is None else 0
+        reaches_back = least is None or least >= max(self.num_queries - self.num_keys, 0)
         return reaches_back and (self.right or 0) >= 0
 
     @property

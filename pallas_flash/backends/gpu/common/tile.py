@@ -5,6 +5,7 @@ import functools
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -109,12 +110,19 @@ class RegisterRows:
 
 @assembly.with_twin(lambda tile: RegisterRows().partial_sum(tile.astype(jnp.float32)))
 def sum_of_16_bits(tile: Array) -> Array:
-    """A matmul with eighths, which leaves in each of 8 columns an eighth of the row's sum."""
-    name, eighths = ("bf16", "0x3e003e00") if tile.dtype == jnp.bfloat16 else ("f16", "0x30003000")
-    instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32"
-    lefts = (f"$tile[{first}:{first + 4}]" for first in range(0, tile.shape[1] // 4, 4))
-    lines = (f"{instruction} {{$out}}, {{{left}}}, {{right, right}}, {{$out}};" for left in lefts)
-    return ptx("\n".join([f".reg .b32 right; mov.b32 right, {eighths};", *lines]), zeros(8), tile=tile)
+    """Each pair is widened where it lies. `mma.sync` would sum it too, but waits behind every `wgmma`."""
+    if tile.dtype == jnp.bfloat16:
+        widen = "shl.b32 low, {pair}, 16; and.b32 high, {pair}, 0xffff0000;"
+    else:
+        widen = "mov.b32 {{first, second}}, {pair}; cvt.f32.f16 low, first; cvt.f32.f16 high, second;"
+    lines = [".reg .b32 low, high; .reg .b16 first, second;"]
+    for pair in range(tile.shape[1] // 4):
+        lines.append(widen.format(pair=f"$tile[{pair}]"))
+        for total, term in zip(
+            (f"$out[{2 * (pair % 2) + n}]" for n in range(2)), ("low", "high"), strict=True
+        ):
+            lines.append(f"mov.b32 {total}, {term};" if pair < 2 else f"add.f32 {total}, {total}, {term};")
+    return ptx("\n".join(lines), jax.ShapeDtypeStruct((TILE_ROWS, 8), jnp.float32), tile=tile)
 
 
 def masked_scores(rules: Rules, products: Array, tile: RegisterTile, is_partial: Array) -> Scores:

@@ -4,7 +4,6 @@ K, K̇, V̇ and V pass through one pipeline, so that large blocks fit however ma
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from pallas_flash.backends.gpu.hopper.configs import SHARED_MEMORY
 from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES
 from pallas_flash.backends.gpu.ptx import copies, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
-from pallas_flash.backends.gpu.ptx.barriers import Barriers, PingPong, Pipeline
+from pallas_flash.backends.gpu.ptx.barriers import Barriers, Pipeline
 from pallas_flash.backends.gpu.ptx.launch import shared_bytes, specialize, warpgroup_index
 from pallas_flash.backends.gpu.ptx.shared import Buffer, Matrix
 from pallas_flash.backends.gpu.tangent import kernel
@@ -32,7 +31,6 @@ class Tiles(NamedTuple):
     block_kv: int
     stages: int = 8  # At most: as many as fit.
     query_stages: int = 1
-    turns: bool = False
 
     @property
     def warpgroups(self) -> int:
@@ -107,8 +105,7 @@ class _Kernel(TangentKernel[Scratch, Tiles]):
             self.shared.queue.lead(self.schedule, self.outputs.counter, self.load, jnp.int32(0))
 
         def compute() -> None:
-            ping_pong = PingPong(warpgroup_index(), self.tiles.warpgroups if self.tiles.turns else 1)
-            self.shared.queue.follow(self.schedule, functools.partial(self.attend, ping_pong), jnp.int32(0))
+            self.shared.queue.follow(self.schedule, self.attend, jnp.int32(0))
 
         specialize(self.tiles.warpgroups, compute, load)
 
@@ -137,8 +134,8 @@ class _Kernel(TangentKernel[Scratch, Tiles]):
 
         return lax.fori_loop(0, work.walk.count, load_step, done)
 
-    def attend(self, ping_pong: PingPong, job: Job, done: Array) -> Array:
-        """A warpgroup's turn has the last two matmuls of a step, and the first three of the next."""
+    def attend(self, job: Job, done: Array) -> Array:
+        """Warpgroups issue their matmuls as they come: taking turns was measured to cost 10 to 18%."""
         work, shared, part = self.plan(job), self.shared, warpgroup_index()
         tile, sums = self.begin(work, part)
         slot = shared.query_pipeline.wait(job.number)
@@ -151,7 +148,6 @@ class _Kernel(TangentKernel[Scratch, Tiles]):
             changes = _add(None, queries[1], keys) if len(queries) > 1 else None  # Ṡ = Q̇ Kᵀ
             if count > 1:
                 changes = _add(changes, queries[0], self.wait(item + 1, self.head_size).T)  # Ṡ += Q K̇ᵀ
-            ping_pong.hand_on()
 
             def finish_changes() -> Array:
                 tile = wgmma.finish(changes)  # type: ignore[arg-type]
@@ -162,13 +158,10 @@ class _Kernel(TangentKernel[Scratch, Tiles]):
             if changes is None:
                 self.release(item, count)
             factors, sums = self.weigh(tile, step, scores, changes and finish_changes, sums)
-            ping_pong.wait()
             output = self.sum_values(factors, item + count, sums.output)
             return item + count + len(factors), sums._replace(output=output)
 
-        ping_pong.wait()
         done, sums = lax.fori_loop(0, work.walk.count, visit, (done, sums))
-        ping_pong.hand_on()
         shared.query_pipeline.release(job.number)
         self.finish(tile, sums)
         return done
