@@ -12,9 +12,9 @@ from pallas_flash.cache.allocator import OutOfPagesError, PageAllocator
 from pallas_flash.cache.caches import KVCache, PagedKVCache
 from pallas_flash.cache.scan import scan_layers
 from pallas_flash.core.config import Config
-from pallas_flash.core.features.block_mask import BlockMask
 from pallas_flash.core.features.rotary import Rotary, RotaryTables
 from pallas_flash.core.numerics.fp8 import FP8
+from pallas_flash.core.sparse.block_mask import BlockMask
 from pallas_flash.dispatch import FallbackWarning, use_implementation
 from pallas_flash.tools.tune.function import tune
 from pallas_flash.transforms.autodiff import checkpoint_policy

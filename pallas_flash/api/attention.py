@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 from pallas_flash.api.arguments import Arguments
 from pallas_flash.api.call import Call
 from pallas_flash.core.config import Config
-from pallas_flash.core.features.block_mask import BlockMask, ChosenBlocks
 from pallas_flash.core.features.dense_mask import DenseMask
 from pallas_flash.core.features.mask_mod import FunctionMask
 from pallas_flash.core.features.scores import Alibi, Bias, ScoreFunction, SoftCap
 from pallas_flash.core.features.segments import Segments
 from pallas_flash.core.numerics.fp8 import FP8
+from pallas_flash.core.sparse.block_mask import BlockMask
+from pallas_flash.core.sparse.chosen import ChosenBlocks
 
 
 def _then_run[**P](prepare: Callable[P, Call]) -> Callable[P, Any]:

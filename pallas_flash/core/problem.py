@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_flash.core.features.band import Band
-from pallas_flash.core.features.block_mask import ChosenBlocks
 from pallas_flash.core.features.dropout import Dropout
 from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.features.masks import Mask
 from pallas_flash.core.features.scores import Factor, ScoreFeature, ScoreFunction, Scores
 from pallas_flash.core.numerics.fp8 import Quantization
 from pallas_flash.core.operands import Capture, Shape, pytree, static, with_leaves
+from pallas_flash.core.sparse.chosen import ChosenBlocks
 from pallas_flash.core.tile import Index, Tile
 
 

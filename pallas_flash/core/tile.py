@@ -1,6 +1,7 @@
 """The view that features have of a block of scores."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -48,9 +49,9 @@ class Tile(Protocol):
         raise NotImplementedError
 
 
-def most_cells(tokens: int, size: int) -> int:
-    """How many cells so many tokens can meet, wherever they start."""
-    return (tokens + size - 2) // size + 1
+def most_cells(tokens: int, size: int, stride: int = 1) -> int:
+    """How many cells of a size so many tokens can meet, if they start at a multiple of `stride`."""
+    return (size - math.gcd(stride, size) + tokens - 1) // size + 1
 
 
 @dataclasses.dataclass(frozen=True)

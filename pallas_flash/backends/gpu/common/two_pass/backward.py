@@ -56,7 +56,7 @@ def backward(
         if len(runs) == runs[0].chunks == 1:
             outputs = differentiate(inputs, runs[0], jnp.int32(0), outputs)
         else:
-            outputs = _allocated(outputs)
+            outputs = _allocated(outputs, after=inputs.terms)
             for run in runs:
                 one_chunk = functools.partial(differentiate, inputs, run)
                 outputs = lax.fori_loop(jnp.int32(0), jnp.int32(run.chunks), one_chunk, outputs)
@@ -65,6 +65,9 @@ def backward(
     return backward_pass.run(start, given, tiles, schedule, None, warpgroups=0, deterministic=False)
 
 
-def _allocated(outputs: Outputs) -> Outputs:
-    """A loop needs arrays to start from, and XLA would fill its own with zeros."""
-    return launch(nothing, (), outputs, None, name="flash_allocate", blocks=1, warpgroups=1)
+def _allocated(outputs: Outputs, after: Array) -> Outputs:
+    """A loop needs arrays to start from, and XLA would fill its own with zeros.
+
+    Without an input, XLA would make them once for all layers, and copy them.
+    """
+    return launch(nothing, after, outputs, None, name="flash_allocate", blocks=1, warpgroups=1)
