@@ -9,6 +9,7 @@ from jax import Array, lax
 from pallas_flash.backends.gpu.common import inputs
 from pallas_flash.backends.gpu.common.float32 import slopes
 from pallas_flash.backends.gpu.common.limits import Tiles, is_wide
+from pallas_flash.backends.gpu.common.passes import windows
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given
 from pallas_flash.backends.gpu.common.user_functions import captures, functions, packed_mask
 from pallas_flash.backends.gpu.ptx import private
@@ -80,6 +81,12 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
         ]
 
     def forward(self, problem: Problem, options: Options) -> Result:
+        follows_window = lambda x: getattr(self.choose_tiles(x, options)[0], "follows_window", False)
+        return windows.by_width(
+            problem, windows.FORWARD_WIDTHS, follows_window, lambda x: self._forward(x, options)
+        )
+
+    def _forward(self, problem: Problem, options: Options) -> Result:
         tiles, _ = self.choose_tiles(problem, options)
         if problem.rules.quantization is not None and self.run_fp8_forward is not None:
             found = self.run_fp8_forward(problem, tiles, kernel_target(options))
@@ -90,6 +97,13 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
         return inputs.restore_result(problem, found)
 
     def backward(
+        self, problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
+    ) -> Gradients:
+        relays = lambda x: getattr(self.choose_tiles(x, options)[1], "relay", False)
+        run = lambda x: self._backward(x, result, cotangents, options, wanted)
+        return windows.by_width(problem, windows.BACKWARD_WIDTHS, relays, run)
+
+    def _backward(
         self, problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
     ) -> Gradients:
         (_, tiles), target = self.choose_tiles(problem, options), kernel_target(options)
