@@ -30,6 +30,9 @@ LONGEST = ("tests/tools/", "tests/api/test_large.py", "tests/core/test_expressio
 def pytest_configure(config):
     config.addinivalue_line("markers", "runs_on(places): where a test that takes `backend` runs")
     config.addinivalue_line("markers", "quick(*backends, **cases): what `make test` runs without a GPU")
+    config.addinivalue_line(
+        "markers", "ampere_on_hopper(*cases): those that Hopper runs on Ampere's kernels too"
+    )
     config.addinivalue_line("filterwarnings", "error::pallas_flash.FallbackWarning")
     if config.getoption("markexpr") == "gpu":
         config.option.maxschedchunk = 1  # Or xdist gives one worker a whole run of neighbouring tests.
@@ -85,6 +88,10 @@ def _backend_of(item):
 def _is_meant_for_its_backend(item):
     if (backend := _backend_of(item)) is None:
         return True
+    sample = item.get_closest_marker("ampere_on_hopper")
+    is_second_family = backend.id == "ampere" and backends.compute_capability() == "9.0"
+    if sample and is_second_family and _case_of(item) not in sample.args:
+        return False
     marker = item.get_closest_marker("runs_on")
     return backend.place in (marker.kwargs["places"] if marker else backends.DEFAULT_PLACES)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import pallas_flash
 from tests.support import harness, reference
-from tests.support.backends import also_interpreted, quick
+from tests.support.backends import also_interpreted, ampere_on_hopper, quick
 from tests.support.inputs import Case, Recipe, int32, normal, over, random_key
 
 
@@ -27,6 +27,7 @@ def largest_scores(attend, arguments):
 GROWING = {"key": Recipe(growing)}
 
 
+@ampere_on_hopper("causal")
 @quick(hopper=["causal"])
 @also_interpreted
 @over(
@@ -63,6 +64,7 @@ def test_it_is_the_largest_visible_score(case, backend):
     np.testing.assert_allclose(actual, expected, atol=5e-3 if is_rounded else 2e-5)
 
 
+@ampere_on_hopper()
 @quick()
 @also_interpreted
 def test_it_changes_nothing_else_and_has_no_gradient(backend):

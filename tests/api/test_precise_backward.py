@@ -7,7 +7,7 @@ import pytest
 
 import pallas_flash
 from tests.support import harness
-from tests.support.backends import also_interpreted, kernels_only, quick
+from tests.support.backends import also_interpreted, ampere_on_hopper, kernels_only, quick
 from tests.support.inputs import Case, Recipe, int32, normal, over, random_key
 
 
@@ -30,6 +30,7 @@ def error_of_d_query(case, backend, results):
     return np.linalg.norm(results["d_query"].astype(np.float32) - exact) / np.linalg.norm(exact)
 
 
+@ampere_on_hopper("causal")
 @quick(hopper=["causal"])
 @also_interpreted
 @over(
@@ -46,12 +47,14 @@ def test_d_query_is_accurate(case, backend):
     assert error_of_d_query(case, backend, results) < 0.02
 
 
+@ampere_on_hopper()
 @over(with_means("causal", T=256, is_causal=True))
 def test_these_inputs_need_it(case, backend):
     [results] = harness.run(harness.attention_on(backend), *case.draw(), case.wrt)
     assert error_of_d_query(case, backend, results) > 0.08
 
 
+@ampere_on_hopper("float16")
 @quick()
 @also_interpreted
 @over(
@@ -89,6 +92,7 @@ def test_fp8_is_refused():
         pallas_flash.dot_product_attention(x, x, x, precise_backward=True, quantization=pallas_flash.FP8())
 
 
+@ampere_on_hopper()
 @quick()
 @kernels_only
 def test_tangents_are_accurate_too(backend):

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_flash
 from tests.support import harness, reference
-from tests.support.backends import also_interpreted, kernels_only, quick
+from tests.support.backends import also_interpreted, ampere_on_hopper, kernels_only, quick
 from tests.support.inputs import Case, documents, int32, normal, over
 
 side = np.vectorize(np.int32, otypes=[np.int32])  # An array, which the harness traces.
@@ -17,6 +17,7 @@ def cap(value):
     return np.array(value, np.float32)
 
 
+@ampere_on_hopper("causal-window")
 @quick(hopper=["causal-window"])
 @also_interpreted
 @over(
@@ -34,6 +35,7 @@ def test_results(case, backend):
     harness.check(case, backend)
 
 
+@ampere_on_hopper()
 @quick()
 @kernels_only
 @pytest.mark.parametrize("left", [-1, 30, 1100])
@@ -41,6 +43,7 @@ def test_a_long_call_picks_its_kernels_by_the_window(left, backend):
     harness.check(Case("long", T=2176, N=1, local_window_size=(side(left), 0)), backend)
 
 
+@ampere_on_hopper()
 @quick()
 @also_interpreted
 @pytest.mark.parametrize("value", [2.0, 50.0, np.inf])

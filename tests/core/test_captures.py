@@ -13,7 +13,7 @@ from pallas_flash.backends.gpu.common.user_functions import distances
 from pallas_flash.core.features.functions import trace_function
 from tests.core.test_functions import alibi, relative_position, tempered, token_terms
 from tests.support import harness
-from tests.support.backends import also_interpreted, hardware_only, kernels_only, quick
+from tests.support.backends import also_interpreted, ampere_on_hopper, hardware_only, kernels_only, quick
 from tests.support.inputs import Case, Recipe, documents, int32, normal, over, random_key, slopes
 
 learned = functools.partial(Case, wrt=["score_mod"])
@@ -49,6 +49,7 @@ CLIPPED = Partial(relative_position, weights((2, 33)))
 KINDS = Recipe(lambda case, rng: rng.integers(0, 3, case.shape("BT")).astype(np.float32))
 
 
+@ampere_on_hopper("t5", "gates")
 @quick(xla=["t5", "gates"], hopper=["t5"], ampere=["gates"])
 @also_interpreted
 @over(
@@ -81,12 +82,14 @@ def test_gradients(case, backend):
     harness.check(case, backend)
 
 
+@ampere_on_hopper()
 @hardware_only
 @over(learned("many-blocks", B=3, T=1100, score_mod=T5, deterministic_backward=True))
 def test_bits_repeat(case, backend):
     harness.check(case, backend)
 
 
+@ampere_on_hopper()
 @quick()
 @kernels_only
 @pytest.mark.parametrize("maps_the_table", [False, True])
@@ -131,6 +134,7 @@ def test_only_lookups_by_the_distance_are_tabulated(function, count):
     assert len(distances.find_values(traced.program.jaxpr)) == count
 
 
+@ampere_on_hopper()
 @quick()
 @kernels_only
 @pytest.mark.parametrize("length", [64, 200])

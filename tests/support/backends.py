@@ -40,6 +40,8 @@ kernels_only = runs_on(Place.HARDWARE, Place.INTERPRETER)
 # For tests that only trace a call, which costs little anywhere.
 everywhere = also_interpreted
 quick = pytest.mark.quick
+# For what both families share: a Hopper GPU runs all cases on its own kernels, and only these on Ampere's.
+ampere_on_hopper = pytest.mark.ampere_on_hopper
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from tests.core.test_captures import CLIPPED, gated, weights
 from tests.support import harness, reference
 from tests.support.absent_gpu import absent_h100s, compile_for_h100
-from tests.support.backends import kernels_only, quick
+from tests.support.backends import ampere_on_hopper, kernels_only, quick
 from tests.support.host_devices import collectives, make_mesh
 from tests.support.inputs import Case, blocky_mask, int32, normal, over, random_key, slopes
 from tests.transforms.test_on_hopper import HOPPER, compiles, launches
@@ -84,6 +84,7 @@ SCALARS = {
 LENGTHS = {"B": 2, "query_seq_lengths": int32(150, 60), "key_value_seq_lengths": int32(0, 131)}
 
 
+@ampere_on_hopper("causal", "ragged", "wide", "float32", "features")
 @quick(hopper=["causal"], ampere=["features"])
 @kernels_only
 @over(
@@ -116,6 +117,7 @@ def test_tangents(case, backend):
     check(case, backend)
 
 
+@ampere_on_hopper()
 @quick()
 @kernels_only
 @pytest.mark.parametrize("gain", [1e-12, 1e12])
@@ -138,6 +140,7 @@ TRANSFORMATIONS = {
 }
 
 
+@ampere_on_hopper()
 @quick()
 @kernels_only
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
