@@ -50,7 +50,7 @@ TESTED_ELSEWHERE = {
         "paged.rows.scatter_numbers",
         "paged.rows.widen",
     ],
-    f"{_RAGGED}.test_wide_heads": ["ptx.shared.put_rows", "ptx.shared.take_rows", "paged.rows.prefetch"],
+    f"{_RAGGED}.test_wide_heads": ["ptx.shared.put_rows", "ptx.shared.take_rows"],
     f"{_BLACKWELL}.test_atomic_additions_land_in_place": ["blackwell.atomics.add"],
     f"{_BLACKWELL}.test_halves_know_their_positions": [
         "blackwell.halves._interleaved",
