@@ -24,6 +24,7 @@ _RAGGED = "tests.cache.test_ragged"
 TESTED_ELSEWHERE = {
     "tests.api.test_conformance.test_deterministic_backward": ["ampere.grid.run"],
     "tests.api.test_precise_backward.test_d_query_is_accurate": ["common.tile.sum_of_16_bits"],
+    "tests.backends.test_wide.test_heads_above_256": ["ptx.sums.put", "ptx.sums.take"],
     "tests.core.test_captures.test_gradients": [
         "common.user_functions.scatter.add_floats",
         "common.user_functions.scatter.add_integers",
