@@ -94,7 +94,8 @@ def transposed(rows: BlockLists, num_columns: int) -> BlockLists:
     pairs = jnp.where(place < rows.counts, rows.entries >> 1, NO_BLOCK), 2 * row + (rows.entries & 1)
     columns, entries = lax.sort([x.reshape(*leading, 1, -1) for x in pairs], is_stable=True, num_keys=1)
     counts = tally(columns, num_columns)
-    starts = jnp.minimum(jnp.cumsum(counts, axis=-1, dtype=jnp.int32) - counts, entries.shape[-1] - 1)
+    starts = jnp.where(counts > 0, jnp.cumsum(counts, axis=-1, dtype=jnp.int32) - counts, entries.shape[-1])
+    entries = jnp.concatenate([entries, jnp.ones_like(entries[..., :1])], axis=-1)  # For an empty column.
     return BlockLists(counts.mT, entries, starts.mT)
 
 

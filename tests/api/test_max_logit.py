@@ -49,6 +49,7 @@ GROWING = {"key": Recipe(growing)}
     Case("decode", T=1, S=1000, N=4, K=1, **GROWING),
     Case("split-keys", T=70, S=4000, N=1, **GROWING),
     Case("split-float32", T=70, S=4000, N=1, dtype=jnp.float32, **GROWING),
+    Case("wide", T=300, N=1, H=264, **GROWING),
     Case("no-keys", T=3, S=0),
 )
 def test_it_is_the_largest_visible_score(case, backend):

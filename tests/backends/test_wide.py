@@ -1,11 +1,14 @@
 """Heads above 256, and the backward pass that hands dS on through a workspace."""
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 from pallas_flash.backends.gpu.common.passes import backward_pass, split_keys
 from pallas_flash.backends.gpu.common.two_pass import chunks
 from pallas_flash.backends.gpu.hopper.wide import configs
+from tests.sharding.test_sharding import tilt
 from tests.support import harness
 from tests.support.backends import hardware_only, kernels_only, quick
 from tests.support.inputs import Case, blocky_mask, documents, int32, normal, over, random_key
@@ -30,6 +33,16 @@ def only_on_hopper(backend):
     ),
     Case("float32", T=300, N=2, K=1, H=500, Hv=512, dtype=jnp.float32, segment_ids=documents(3)),
     Case("bias", B=2, T=136, N=1, H=448, dtype=jnp.float16, bias=normal("11TS"), wrt=["bias"]),
+    Case(
+        "recipes",
+        T=200,
+        N=1,
+        H=288,
+        local_window_size=(np.array(50, np.int32), np.array(0, np.int32)),
+        score_mod=Partial(tilt, normal("N", jnp.float32)),
+        precise_backward=True,
+        wrt=["score_mod"],
+    ),
 )
 def test_heads_above_256(case, backend):
     harness.check(case, backend)

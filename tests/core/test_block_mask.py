@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from jax import P
 
-from pallas_flash import BlockMask, dot_product_attention, explain
+from pallas_flash import FP8, BlockMask, dot_product_attention, explain
 from pallas_flash.api.attention import prepare
 from pallas_flash.core import plan
 from pallas_flash.sharding import chunks
 from tests.support import harness, reference
-from tests.support.backends import also_interpreted, hardware_only, kernels_only, quick
+from tests.support.backends import also_interpreted, ampere_on_hopper, hardware_only, kernels_only, quick
 from tests.support.host_devices import collectives, make_mesh, on_eight_devices
 from tests.support.inputs import Case, documents, int32, normal, random_key
 
@@ -38,6 +38,7 @@ def sparse(name, size, most, leading=(1, 2), **options):
     return pytest.param(case, indices, size, id=name)
 
 
+@ampere_on_hopper("few-of-many", "in-order", "odd-blocks", "causal-64", "head-320")
 @quick(hopper=["few-of-many"], ampere=["odd-blocks"], xla=["few-of-many", "odd-blocks", "tokens"])
 @also_interpreted
 @pytest.mark.parametrize(
@@ -52,6 +53,7 @@ def sparse(name, size, most, leading=(1, 2), **options):
         sparse("short", (16, 16), 2, T=40, bias=normal("1NTS"), wrt=["bias"]),
         sparse("one-query", (1, 128), 2, T=1, S=1500, dropout_rate=0.2, dropout_rng=random_key()),
         sparse("head-256", (128, 64), 2, T=300, S=600, H=256),
+        sparse("head-320", (64, 128), 1, (1, 1), T=200, S=600, N=1, H=320),
     ],
 )
 def test_indices(case, indices, size, backend):
@@ -71,6 +73,28 @@ def test_indices(case, indices, size, backend):
 )
 def test_more_tiles_than_multiprocessors(case, indices, size, backend):
     check(case, indices, size, backend)
+
+
+@quick()
+@also_interpreted
+@pytest.mark.parametrize("option", ["forward_mode", "quantization"])
+def test_other_kernels_follow_it_as_they_do_the_dense_mask(option, backend):
+    if option == "quantization" and backend.name not in ("hopper", "xla"):
+        pytest.skip("has no FP8")
+    case, indices, size = sparse("other", (128, 128), 2, (1, 1), T=256, S=700, N=1).values
+    query, key, value, mask = case.draw()[0].values()
+    attend = harness.attention_on(backend, **{option: True if option == "forward_mode" else FP8()})
+
+    @jax.jit
+    def run(masks):
+        of_query = lambda query: attend(query, key, value, **masks)
+        return jax.jvp(of_query, (query,), (query,))[1] if option == "forward_mode" else of_query(query)
+
+    found, expected = (
+        run({"block_mask": BlockMask.from_indices(indices, block_size=size)}),
+        run({"mask": mask}),
+    )
+    np.testing.assert_allclose(found.astype(np.float32), expected.astype(np.float32), atol=4e-3, rtol=1e-2)
 
 
 def check(case, indices, size, backend):

@@ -148,7 +148,12 @@ FEATURES = {
     ],
     "[User": [call(score_mod=lambda s, *_: 2 * s), call(mask_mod=lambda b, h, i, j: i != j)],
     "[`block_mask": [call(block_mask=pallas_flash.BlockMask.from_indices([0], block_size=64))],
-    "`deterministic": [call(deterministic_backward=True)],
+    "`return_max": [
+        call(return_max_logit=True),
+        call(local_window_size=(jax.ShapeDtypeStruct((), jnp.int32), 0)),
+        call(logits_soft_cap=jax.ShapeDtypeStruct((), jnp.float32)),
+    ],
+    "`deterministic": [call(deterministic_backward=True), call(precise_backward=True)],
     "`forward_mode": [call(forward_mode=True)],
     "[`quantization": [call(quantization=pallas_flash.FP8())],
 }
