@@ -90,10 +90,8 @@ def test_other_kernels_follow_it_as_they_do_the_dense_mask(option, backend):
         of_query = lambda query: attend(query, key, value, **masks)
         return jax.jvp(of_query, (query,), (query,))[1] if option == "forward_mode" else of_query(query)
 
-    found, expected = (
-        run({"block_mask": BlockMask.from_indices(indices, block_size=size)}),
-        run({"mask": mask}),
-    )
+    chosen = BlockMask.from_indices(indices, block_size=size)
+    found, expected = run({"block_mask": chosen}), run({"mask": mask})
     np.testing.assert_allclose(found.astype(np.float32), expected.astype(np.float32), atol=4e-3, rtol=1e-2)
 
 
@@ -154,6 +152,7 @@ def test_verdicts_and_lists_are_those_of_the_dense_mask(seed):
     np.testing.assert_array_equal(verdicts[0, 0], expected)
     for lists, table in ((rows, expected), (columns, expected.T)):
         for number, row in enumerate(table):
+            assert row.any() or listed(lists._replace(counts=lists.counts + 1), number)[0] % 2, "unmasked"
             assert listed(lists, number) == [2 * n + (row[n] == 1) for n in np.flatnonzero(row)]
 
 

@@ -32,9 +32,9 @@ class FunctionMask(Mask):
 
     @property
     def is_grid(self) -> bool:
-        """Such a function finds rows and columns by `//` and `%`. The answer only chooses tiles."""
-        called = {equation.params.get("name") for equation in equations_in(self.function.program.jaxpr)}
-        return "floor_divide" in called and bool(called & {"remainder", "divmod"})
+        """Such a function has both `//`, which is a `div` and a `rem`, and `%`. This only chooses tiles."""
+        names = [equation.primitive.name for equation in equations_in(self.function.program.jaxpr)]
+        return 0 < names.count("div") < names.count("rem")
 
     def visible(self, tile: Tile) -> Array:
         return tile.call(self.function, *self.coordinates.of(tile))

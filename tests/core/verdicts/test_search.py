@@ -23,6 +23,12 @@ from tests.support.host_devices import make_mesh, on_eight_devices
 compiled = functools.partial(jax.jit, compiler_options=UNOPTIMISED)
 
 
+@pytest.fixture(autouse=True)
+def without_spare_samples(monkeypatch):
+    """In calls as small as these, they would leave nothing to the bounds and to the later steps."""
+    monkeypatch.setattr(search, "_FREE_SAMPLES", 0)
+
+
 def read(function, shape, query_offset=0):
     [mask] = FunctionMask.read(function, Reader(shape, jnp.float32, 1, query_offset, contextlib.nullcontext))
     return mask
@@ -102,6 +108,14 @@ def test_sequences_heads_and_offsets_leave_nothing_undecided(function):
     shape = (2, 3, 500, 650)
     verdicts, undecided = check(read(function, shape, jnp.array([0, 128])), shape, (32, 16))
     assert set(verdicts.flat) >= {EMPTY, FULL} and undecided == 0
+
+
+def test_spare_samples_settle_a_neighbourhood(monkeypatch):
+    shape, pattern = (1, 1, 4096, 4096), PATTERNS["tiles"](4096, 1)
+    mask = read(lambda b, h, i, j: pattern.visible(None, h, i, j), shape)
+    assert mask.is_grid and check(mask, shape, (128, 64))[1] > 0
+    monkeypatch.undo()
+    assert search.UNDECIDED not in jax.jit(mask.search(shape, (128, 64)).first_verdicts)()
 
 
 def test_few_undecided_blocks_are_evaluated_in_steps(monkeypatch):
