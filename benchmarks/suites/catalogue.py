@@ -136,6 +136,7 @@ SUITES: dict[str, list[Case]] = {
         ),
         _option("traced", _model("gemma-2-local", heads=16, head_dim=256, window=4096, soft_cap=50.0)),
         _option("traced", _model("gemma-3-local", kv_heads=16, window=1024)),
+        _option("traced", _model("gemma-3-local-256", heads=16, head_dim=256, window=1024)),
         _option("traced", _model("gemma-3-global", kv_heads=16)),
         _option("traced", _model("window-128", heads=64, head_dim=64, window=128)),
     ],

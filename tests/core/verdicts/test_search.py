@@ -115,7 +115,7 @@ def test_spare_samples_settle_a_neighbourhood(monkeypatch):
     mask = read(lambda b, h, i, j: pattern.visible(None, h, i, j), shape)
     assert mask.is_grid and check(mask, shape, (128, 64))[1] > 0
     monkeypatch.undo()
-    assert search.UNDECIDED not in jax.jit(mask.search(shape, (128, 64)).first_verdicts)()
+    assert search.UNDECIDED not in np.asarray(jax.jit(mask.search(shape, (128, 64)).first_verdicts)())
 
 
 def test_few_undecided_blocks_are_evaluated_in_steps(monkeypatch):

@@ -11,6 +11,7 @@ from pallas_flash.backends.gpu.common.float32 import slopes
 from pallas_flash.backends.gpu.common.limits import Tiles, is_wide
 from pallas_flash.backends.gpu.common.passes import windows
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given
+from pallas_flash.backends.gpu.common.two_pass.chunks import Division
 from pallas_flash.backends.gpu.common.user_functions import captures, functions, packed_mask
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
@@ -83,7 +84,7 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
     def forward(self, problem: Problem, options: Options) -> Result:
         follows_window = lambda x: getattr(self.choose_tiles(x, options)[0], "follows_window", False)
         return windows.by_width(
-            problem, windows.FORWARD_WIDTHS, follows_window, lambda x: self._forward(x, options)
+            problem, windows.FORWARD_WIDTH, follows_window, lambda x: self._forward(x, options)
         )
 
     def _forward(self, problem: Problem, options: Options) -> Result:
@@ -99,9 +100,15 @@ class FusedBackend[Forward: Tiles, Backward: Tiles]:
     def backward(
         self, problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted
     ) -> Gradients:
-        relays = lambda x: getattr(self.choose_tiles(x, options)[1], "relay", False)
+        def is_fast(problem: Problem) -> bool:
+            """Two passes are, once a window or a short length leaves them few chunks."""
+            tiles, band = self.choose_tiles(problem, options)[1], problem.rules.band
+            if getattr(tiles, "two_pass", False):
+                return None not in (band.left, band.right) or Division(problem, tiles).least_chunks == 1
+            return getattr(tiles, "relay", False)
+
         run = lambda x: self._backward(x, result, cotangents, options, wanted)
-        return windows.by_width(problem, windows.BACKWARD_WIDTHS, relays, run)
+        return windows.by_width(problem, windows.BACKWARD_WIDTH, is_fast, run)
 
     def _backward(
         self, problem: Problem, result: Result, cotangents: Cotangents, options: Options, wanted: Wanted

@@ -3,22 +3,21 @@
 So a pass may hold two kernels, and the window's value picks one. The first knows a bound on the window.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from jax import lax
 
 from pallas_flash.core.problem import Problem
 
-FORWARD_WIDTHS, BACKWARD_WIDTHS = (128,), (1023, 639)  # Of both sides together, the widest first.
+FORWARD_WIDTH, BACKWARD_WIDTH = 128, 1023  # Of both sides together.
 
 
 def by_width[T](
-    problem: Problem, widths: Iterable[int], is_fast: Callable[[Problem], bool], run: Callable[[Problem], T]
+    problem: Problem, width: int, is_fast: Callable[[Problem], bool], run: Callable[[Problem], T]
 ) -> T:
-    """`run(problem)`, with a branch for the first of these widths that gets it the fast tiles."""
+    """`run(problem)`, with a branch for windows up to this width if that gets them a faster kernel."""
     band = problem.rules.band
-    if band.has_traced_side and not is_fast(problem):
-        for bounded in filter(None, map(band.bounded, widths)):
-            if is_fast(narrow := problem.with_rules(band=bounded)):
-                return lax.cond(bounded.keeps_its_bounds(), lambda x=narrow: run(x), lambda: run(problem))
-    return run(problem)
+    bounded = band.bounded(width) if band.has_traced_side and not is_fast(problem) else None
+    if bounded is None or not is_fast(narrow := problem.with_rules(band=bounded)):
+        return run(problem)
+    return lax.cond(bounded.keeps_its_bounds(), lambda: run(narrow), lambda: run(problem))

@@ -77,6 +77,10 @@ class Division(NamedTuple):
         return pl.cdiv(self.problem.num_keys, self.tiles.block_kv)
 
     @property
+    def least_chunks(self) -> int:
+        return pl.cdiv(self.problem.total_heads * self.key_tiles, self.capacity)
+
+    @property
     def splits_keys(self) -> bool:
         """dQ is then summed in float32."""
         return self.capacity < self.key_tiles
@@ -84,8 +88,7 @@ class Division(NamedTuple):
     def schedule(self, target: Target, cache_bytes: int) -> Schedule:
         """Of the whole pass. Groups of heads are split until they fit, and every chunk has jobs enough."""
         problem, block_kv = self.problem, self.tiles.block_kv
-        count = pl.cdiv(problem.total_heads * self.key_tiles, self.capacity)
-        larger = target._replace(multiprocessors=count * target.multiprocessors)
+        larger = target._replace(multiprocessors=self.least_chunks * target.multiprocessors)
         schedule = backward_pass.schedule_for(problem, block_kv, larger, cache_bytes, False)
         if problem.total_heads // schedule.heads * self.key_tiles > self.capacity:
             schedule = backward_pass.schedule_for(problem, block_kv, larger, cache_bytes, False, True)
