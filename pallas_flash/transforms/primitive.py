@@ -141,6 +141,8 @@ def _trace(operation: Pass, inputs: Any, types: Sequence[Any]) -> tuple[jax_core
     if any(x.sharding.mesh.explicit_axes for x in types):  # Under `vmap`, whose rule traces the pass anew.
         mesh = jax.sharding.AbstractMesh((), ())
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
+    elif mesh.empty:  # A kernel cannot differentiate a mix of values with a mesh and without.
+        mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.size == 1), mesh)
     with private.unchecked_variance(), jax.sharding.use_abstract_mesh(mesh):
         jaxpr, shapes = jax.make_jaxpr(operation.run, return_shape=True)(*inputs.unflatten(shapes))
     return jaxpr, jax.tree.structure(shapes)

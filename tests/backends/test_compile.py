@@ -215,6 +215,16 @@ def test_unsigned_64_bit_constants_lower():
         assert "mosaic_gpu" in lower_for("sm_90", attend, *inputs(256, 64)[:3]).as_text()
 
 
+def test_features_are_differentiated_when_only_the_inputs_have_a_mesh():
+    def loss(query, slopes):
+        options = {"alibi_slopes": slopes, "score_mod": lambda s, b, h, i, j: jnp.tanh(s / (1 + h))}
+        return pallas_flash.dot_product_attention(
+            query, query, query, implementation="hopper", **options
+        ).sum()
+
+    assert "mosaic_gpu" in lower_for("sm_90", jax.grad(loss), array(1, 128, 2, 64), array(2)).as_text()
+
+
 @pytest.mark.parametrize("shape", [(1001, 17, 128, 16), (256, 128, 12, 64)])
 def test_one_tile_of_keys_needs_no_workspace(shape):
     arrays = [array(*shape)] * 4
