@@ -49,6 +49,7 @@ def sparse(name, size, most, leading=(1, 2), **options):
         sparse("odd-blocks", (50, 70), 2, T=140, S=200, return_residual=True),
         sparse("causal-64", (64, 64), 3, (2, 2), B=2, T=900, N=4, K=2, H=128, is_causal=True),
         sparse("documents", (64, 256), 1, T=1100, segment_ids=documents(3), key_value_seq_lengths=int32(999)),
+        sparse("four-to-a-tile", (32, 64), 1, (1, 1), T=130, S=200, N=1),
         sparse("tokens", (1, 8), 5, T=70, S=130, dtype=jnp.float32),
         sparse("short", (16, 16), 2, T=40, bias=normal("1NTS"), wrt=["bias"]),
         sparse("one-query", (1, 128), 2, T=1, S=1500, dropout_rate=0.2, dropout_rng=random_key()),

@@ -222,7 +222,9 @@ def mark_positions(x, transposed):
     def kernel(source, outputs, _):
         parts = []
         for half, part in enumerate(halves.split(plgpu.load(source, layout=halves.WHOLE, optimized=False))):
-            queries, keys = halves.HalfTile(3, 5, x.shape[1], (False, False), transposed, half).positions()
+            queries, keys = halves.HalfTile(
+                3, 5, x.shape[1], (False, False), transposed, half=half
+            ).positions()
             parts.append(part + (1000 * queries.indices() + keys.indices()).astype(jnp.float32))
         outputs[0][...], outputs[1][...] = halves.join(parts), halves.join([part.max(1) for part in parts])
 

@@ -31,6 +31,7 @@ class HalfTile(RegisterTile):
     """Its starts are those of the whole tile."""
 
     half: int = 0
+    row_span = LANES
 
     def positions(self) -> tuple[Positions, Positions]:
         queries, keys = super().positions()

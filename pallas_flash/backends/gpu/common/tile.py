@@ -35,6 +35,7 @@ class RegisterTile:
     # Whether the compiler may see the low bits and the sign of positions. A function's `//` and `%` by powers
     # of two then cost next to nothing.
     shows_bits: bool = False
+    row_span = TILE_ROWS  # Over how many tokens its rows lie.
 
     def positions(self) -> tuple[Positions, Positions]:
         starts = (self.key_start, self.query_start) if self.transposed else (self.query_start, self.key_start)
@@ -52,10 +53,8 @@ class RegisterTile:
     def by_cells(self, shows: Shows, table: Any, cell: tuple[int, int], query_offset: Index) -> Array:
         """If the answers fit a word, each score picks its bit. Otherwise each asks for itself."""
         take = lambda index: table.take(0, index) if isinstance(table, Plane) else table
-        (queries, keys), sizes = (
-            self.positions(),
-            (TILE_ROWS, self.num_columns)[:: -1 if self.transposed else 1],
-        )
+        sizes = (self.num_columns, self.row_span) if self.transposed else (self.row_span, self.num_columns)
+        queries, keys = self.positions()
         queries = queries._replace(origin=queries.origin + query_offset)
         height, width = map(most_cells, sizes, cell)
         if height * width > 32:
