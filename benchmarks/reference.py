@@ -122,7 +122,9 @@ def _attend_row(case: Case, sample: Arrays, row: Arrays) -> jax.Array:
 def _visible(case: Case, sample: Arrays, position: jax.Array, distance: jax.Array) -> jax.Array:
     if case.pattern:
         heads = jnp.arange(case.heads - case.heads // case.kv_heads, case.heads)[:, None]
-        return case.mask().visible(sample.get("pattern_table"), heads, position, position - distance)
+        table, tokens = sample.get("pattern_table"), (position, position - distance)
+        # In floats where it can be: ptxas can lose the sign in an integer `abs`.
+        return case.mask().visible(table, heads, *(map(jnp.float32, tokens) if table is None else tokens))
     visible = distance >= 0 if case.causal else jnp.ones_like(distance, bool)
     if case.window:
         visible &= distance < case.window

@@ -13,6 +13,7 @@ import pallas_flash
 from pallas_flash.backends.gpu.hopper import configs, tables
 from pallas_flash.backends.gpu.hopper.backward import configs as backward_configs
 from tests.support.absent_gpu import absent_h100s, compile_for_h100, lower_for
+from tests.support.ptxas import lost_negations
 
 pytestmark = [
     pytest.mark.compile,
@@ -55,6 +56,7 @@ def assert_clean(report, kernels=("forward", "backward")):
     assert all(any(f"flash_{kernel}" in name for name in report.spill_bytes) for kernel in kernels)
     assert "wgmma.mma_async" in report.ptx and "cp.async.bulk.tensor" in report.ptx
     assert not report.serialized, "ptxas made a wgmma synchronous"
+    assert not lost_negations(report.ptx)
     assert max(report.spill_bytes.values()) <= SPILL_BUDGET, report.spill_bytes
 
 

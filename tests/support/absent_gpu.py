@@ -79,7 +79,7 @@ class Report(NamedTuple):
 
 
 @contextlib.contextmanager
-def _fresh_kernels():
+def fresh_kernels():
     """Gives kernels new names. JAX 0.12 reports nothing on one that the process has compiled before."""
     kernel, prefix = plgpu.kernel, f"n{next(_COMPILATIONS)}_"
     jax.clear_caches()
@@ -90,7 +90,7 @@ def _fresh_kernels():
 
 
 def compile_for_h100(function, *arguments, dump=None):
-    with _fresh_kernels():
+    with fresh_kernels():
         return compile_for("sm_90", function, *arguments, dump=dump)
 
 

@@ -17,6 +17,7 @@ from jax.extend import core as jax_core
 from jax.interpreters import partial_eval
 
 from pallas_flash.core import checks
+from pallas_flash.core.numerics import extremes
 from pallas_flash.core.operands import Capture, pytree, static, with_leaves
 
 type Context = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -42,7 +43,7 @@ class Program:
     def _derivatives(self) -> Iterator[Any]:
         """A jaxpr does not show the rule of a `custom_vjp` or `custom_jvp`, but its derivatives do."""
         floats = tuple(n for n, x in enumerate(self.inputs) if jnp.issubdtype(x.dtype, jnp.floating))
-        first = jax.grad(self, floats)
+        first = jax.grad(self._as_written, floats)
         second = jax.grad(lambda *inputs: sum(x.sum(dtype=float) for x in first(*inputs)), floats)
         for derivative in (first, second):
             # A function need not have derivatives. Whoever asks for one gets the error.
@@ -60,7 +61,15 @@ class Program:
         return isinstance(other, Program) and self._key == other._key
 
     def __call__(self, *captures_and_arguments: Any) -> Array:
+        """Evaluates it outside a kernel."""
+        return jax.core.eval_jaxpr(self.guarded, [], *captures_and_arguments)[0]
+
+    def _as_written(self, *captures_and_arguments: Any) -> Array:
         return jax.core.eval_jaxpr(self.jaxpr, [], *captures_and_arguments)[0]
+
+    @functools.cached_property
+    def guarded(self) -> jax_core.Jaxpr:
+        return extremes.guarded(self.jaxpr)
 
     @functools.cached_property
     def used_arguments(self) -> list[bool]:
@@ -69,7 +78,7 @@ class Program:
     @functools.cached_property
     def derivative(self) -> "Program":
         """The derivative by the first scalar argument."""
-        return self._traced(jax.grad(self, argnums=self.num_captures), self.inputs, self.num_captures)
+        return self._traced(jax.grad(self._as_written, self.num_captures), self.inputs, self.num_captures)
 
     def tangent(self, numbers: tuple[int, ...]) -> "Program":
         """The derivative along tangents of these captures, which it takes after its own."""
@@ -77,7 +86,7 @@ class Program:
 
         def along(*values: Array) -> Array:
             own = *values[:first], *values[stop:]
-            varied = lambda *changed: self(*with_leaves(own, dict(zip(numbers, changed, strict=True))))
+            varied = lambda *new: self._as_written(*with_leaves(own, dict(zip(numbers, new, strict=True))))
             return jax.jvp(varied, tuple(own[n] for n in numbers), values[first:stop])[1]
 
         return self._traced(along, [*inputs[:first], *(inputs[n] for n in numbers), *inputs[first:]], stop)

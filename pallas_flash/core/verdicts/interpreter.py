@@ -53,7 +53,7 @@ class Interpreter:
 
     def bound(self, program: Program, shared: Sequence[Array], queries: Array, keys: Array) -> Interval:
         """`shared` are the captures, `b` and `h`. Raises an `UnboundedError`."""
-        jaxpr, _ = partial_eval.dce_jaxpr(program.jaxpr, [True], instantiate=True)
+        jaxpr, _ = partial_eval.dce_jaxpr(program.guarded, [True], instantiate=True)
         [result] = self._run(jaxpr, [*map(Exact, shared), Exact(queries, Side.QUERY), Exact(keys, Side.KEY)])
         return _interval(result, jaxpr.outvars[0])
 

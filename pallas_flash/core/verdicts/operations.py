@@ -19,7 +19,7 @@ _MOST_TERMS = 8  # Of a sum or a power. The margins on floats cover any order of
 _ORDER_KEEPING = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "copy", "stop_gradient"),
     *("concatenate", "stack", "unstack", "split", "reduce_min", "reduce_max"),
-    *("min", "max", "sign", "floor", "ceil", "round"),
+    *("min", "max", "sign", "floor", "ceil", "round", "guard"),
 }
 _ORDER_KEEPING_ON_BOOLEANS = {"reduce_and", "reduce_or"}
 

@@ -107,6 +107,19 @@ def registers_and_votes():
     )
 
 
+def integer_magnitudes():
+    x = integers(0, 64, 64, limit=50)
+    x[5, 9] = -(2**31)
+
+    def kernel(source, outputs, _):
+        tile = read(source).astype(jnp.int32) + assembly.hidden_zero()
+        size = assembly.absolute(assembly.hidden_zero() - 7).astype(jnp.float32)
+        write([assembly.absolute(tile), zeros(64) + size], outputs)
+
+    expected = [np.abs(x.astype(np.int32)), np.full_like(x, 7)]
+    return Case("ampere", lambda x: run_block(kernel, x, [TILE] * 2), as_tokens(x), expected)
+
+
 def positions_and_gathers():
     floats, octets = integers(0, 80, 96, dtype=BF16, limit=50), integers(1, 96, 80, dtype=np.int8, limit=50)
 
@@ -325,6 +338,7 @@ CASES = {
     for make in (
         direct_loads_and_stores,
         registers_and_votes,
+        integer_magnitudes,
         positions_and_gathers,
         copies_by_threads,
         matmuls_by_warps,

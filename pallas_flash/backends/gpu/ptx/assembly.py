@@ -154,6 +154,23 @@ def opaque(value: Array) -> Array:
     return ptx("", value)
 
 
+@with_twin(lambda: jnp.int32(0))
+def hidden_zero() -> Array:
+    """A zero that not even ptxas can see."""
+    return ptx("mov.u32 $out, %dynamic_smem_size; shr.u32 $out, $out, 30;", INT)
+
+
+@with_twin(abs)
+def absolute(values: Array) -> Array:
+    """Of int32. LLVM's own is `max(x, -x)`, whose minus ptxas can lose. Having no effects, this can move."""
+
+    def emit(_: Any, array: Any) -> Any:
+        one = lambda x: llvm.inline_asm(x.type, [x], "abs.s32 $0, $1;", "=r,r", has_side_effects=False)
+        return _from_registers([*map(one, _registers(array))], values)
+
+    return inline(emit, [values], values)
+
+
 @with_twin(lambda value: 1 / value)
 def reciprocal(value: Array) -> Array:
     """In one instruction. It is exact for a power of two."""

@@ -17,9 +17,11 @@ from jax.experimental.mosaic import gpu as mosaic
 from jaxlib.mlir.dialects import math
 
 from pallas_flash.backends.gpu.ptx import private
-from pallas_flash.backends.gpu.ptx.assembly import inline, spread_scalar
+from pallas_flash.backends.gpu.ptx.assembly import absolute, hidden_zero, inline, spread_scalar
 
 _CHEAP_EXPONENTS = (-2, -1, 0.5, 1, 2, 3, 4)
+# Unless an operand is a constant, these can meet the fault of ptxas in `core/numerics/extremes.py`.
+_EXTREMES = ("neg", "max", "min", "clamp")
 
 
 class UnsupportedError(Exception):
@@ -50,19 +52,22 @@ def rounds(name: str) -> bool:
 
 def apply(name: str, operands: Sequence[Any], given: Any, result: Any, /, **parameters: Any) -> Any:
     """The primitive `name`. `given` is the dtype of its first operand, and `result` that of its result."""
+    if name == "convert_element_type" and given == result:  # A constant stays one.
+        return operands[0]
     if name == "integer_pow" and parameters["y"] < 0:  # JAX rounds the power before it divides.
         power = apply(name, operands, given, result, y=-parameters["y"])
         return apply("div", [constant(1, result), power], result, result)
     with jax.enable_x64(any(x.dtype.itemsize == 8 for x in operands) or result.itemsize == 8):
         if name == "pow" and isinstance(operands[1], np.generic) and operands[1] in _CHEAP_EXPONENTS:
             name, operands, parameters = "constant_pow", operands[:1], {"y": operands[1].item()}
+        is_at_risk = name in _EXTREMES and not any(isinstance(x, np.generic) for x in operands[:2])
         operands = _alike(*operands)
         if name in _BY_WIDTH:
             value = _BY_WIDTH[name](*operands, given, result)
         elif name in _EXACT:
-            return _EXACT[name](*operands, **parameters)
+            return _guarded(_EXACT[name](*operands, **parameters), is_at_risk)
         elif name in _ARITHMETIC:
-            value = _ARITHMETIC[name](*operands, **parameters)
+            value = _guarded(_ARITHMETIC[name](*operands, **parameters), is_at_risk)
         else:
             value = _libm(name, *operands)
         return _narrowed(value, result)
@@ -127,6 +132,10 @@ def _low_bits(x: Array, dtype: Any, *, signed: bool) -> Array:
     if not spare:
         return x
     return x << spare >> spare if signed else x & (2 ** (32 - spare) - 1)
+
+
+def _guarded(x: Array, is_at_risk: bool) -> Array:
+    return x + hidden_zero() if is_at_risk and x.dtype == jnp.int32 else x
 
 
 def _libm(name: str, *operands: Array) -> Array:
@@ -259,7 +268,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "not": operator.invert,
     "neg": operator.neg,
-    "abs": abs,
+    "abs": lambda x: absolute(x) if x.dtype == jnp.int32 else abs(x),
     "add": operator.add,
     "add_any": operator.add,
     "sub": operator.sub,
