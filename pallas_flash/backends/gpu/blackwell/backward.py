@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
@@ -36,7 +35,7 @@ def backward(
     launcher = kind.launcher(shared, problem, tiles, schedule, **grid)
     start = memory.on_padded_arrays(launcher, head_size, value_size)
     blocks = problem.total_heads, pl.cdiv(problem.num_queries, tiles.block_q)
-    workspace = jnp.zeros((*blocks, head_size, tiles.block_q), jnp.float32)
+    workspace = given.zeros((*blocks, head_size, tiles.block_q))
     total, d_key, d_value = backward_pass.run(
         start, _without_nan(given), tiles, schedule, workspace, roles.WARPGROUPS, deterministic
     )

@@ -47,6 +47,14 @@ class Given(NamedTuple):
     descales: Descales | None
     deterministic: bool = False
 
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        """In float32, for a workspace. XLA would make all layers' plain zeros at once, and keep them all.
+
+        To XLA these depend on dO, and LLVM sees that they do not. A broadcast would take a launch more.
+        """
+        entry = self.d_output[(0,) * self.d_output.ndim].reshape([1] * len(shape))
+        return lax.pad((entry < entry).astype(jnp.float32), jnp.float32(0), [(0, n - 1, 0) for n in shape])
+
 
 class Inputs(NamedTuple):
     query: Ref

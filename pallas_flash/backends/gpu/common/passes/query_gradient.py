@@ -61,7 +61,7 @@ class Workspace(NamedTuple):
         )
 
     def zeros(self) -> Array:
-        return jnp.zeros_like(self.shape())
+        return self.given.zeros(self.shape().shape)
 
     def finish(self, total: Array) -> Array:
         """Scales the sums and gives them the layout of the queries."""

@@ -49,9 +49,7 @@ def backward(
 
     def start(inputs: Inputs, outputs: Outputs) -> Outputs:
         shape, dtype = inputs.query.shape, outputs.d_key.dtype
-        d_query = (
-            jnp.zeros(shape, jnp.float32) if division.splits_keys else jax.ShapeDtypeStruct(shape, dtype)
-        )
+        d_query = given.zeros(shape) if division.splits_keys else jax.ShapeDtypeStruct(shape, dtype)
         outputs = outputs._replace(d_query=d_query, counter=None)
         if len(runs) == runs[0].chunks == 1:
             outputs = differentiate(inputs, runs[0], jnp.int32(0), outputs)
