@@ -1,6 +1,7 @@
 """The command line: `python -m pallas_flash <command>`."""
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from pallas_flash.dispatch import loading
 from pallas_flash.dispatch.tuning import keys
 from pallas_flash.tools.check import command as check
 from pallas_flash.tools.tune import command, shapes
+from pallas_flash.tools.tune.subjects import searches_for
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,7 +53,7 @@ def _add_tune(commands: Any) -> None:
         help="how many processes compile at once (default: %(default)s)",
     )
     _add_timeout(tuning, "a running candidate", command.TIME_LIMIT)
-    tuning.set_defaults(run=_tune)
+    tuning.set_defaults(run=functools.partial(_tune, tuning))
 
 
 def _add_timeout(parser: argparse.ArgumentParser, subject: str, default: float) -> None:
@@ -60,11 +62,18 @@ def _add_timeout(parser: argparse.ArgumentParser, subject: str, default: float) 
     parser.add_argument("--timeout", type=seconds, default=default, metavar="SECONDS", help=meaning)
 
 
-def _tune(options: argparse.Namespace) -> bool:
+def _tune(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
+    passes = [options.only] if options.only else keys.PASSES
+    try:
+        tasks = [
+            command.Task(shape, name, options.implementation)
+            for shape in dict.fromkeys(options.shapes)
+            for name in searches_for(passes, has_cache=bool(shape.cache), forward_mode=shape.forward_mode)
+        ]
+    except ValueError as error:
+        parser.error(str(error))
     # Forward searches have more candidates, and the longest should start first.
-    passes, distinct = [options.only] if options.only else keys.PASSES, dict.fromkeys(options.shapes)
-    tasks = [command.Task(shape, name, options.implementation) for name in passes for shape in distinct]
-    return command.run(tasks, options.jobs, options.timeout)
+    return command.run(sorted(tasks, key=lambda x: x.pass_name != "forward"), options.jobs, options.timeout)
 
 
 def argument_type[T](read: Callable[[str], T]) -> Callable[[str], T]:

@@ -1,6 +1,5 @@
 """The attention call."""
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_flash.api.arguments import Arguments
-from pallas_flash.api.call import Call
+from pallas_flash.api.call import Call, then
 from pallas_flash.core.config import Config
 from pallas_flash.core.features.dense_mask import DenseMask
 from pallas_flash.core.features.mask_mod import FunctionMask
@@ -20,17 +19,7 @@ from pallas_flash.core.sparse.block_mask import BlockMask
 from pallas_flash.core.sparse.chosen import ChosenBlocks
 
 
-def _then_run[**P](prepare: Callable[P, Call]) -> Callable[P, Any]:
-    """The decorated function makes a `Call` of its arguments, and this runs it."""
-
-    @functools.wraps(prepare)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
-        return prepare(*args, **kwargs).tuned().run()
-
-    return run
-
-
-@_then_run
+@then(lambda call: call.tuned().run())
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

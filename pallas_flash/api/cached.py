@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_flash.api import step as steps
+from pallas_flash.api.call import then
 from pallas_flash.api.step import Outcome, Step
 from pallas_flash.cache import append, passes
 from pallas_flash.cache.caches import UNSHARING_ADVICE, Cache, pages_of, with_tokens
@@ -32,6 +34,26 @@ from pallas_flash.dispatch.target import find_target
 from pallas_flash.sharding import caches
 
 
+class CachedCall(NamedTuple):
+    """Its arguments, checked. An empty one has no problem and no route."""
+
+    step: Step
+    cache: Cache
+    rotation: Rotation
+    returns_residual: bool
+    problem: CachedProblem | None = None
+    route: Route | None = None
+
+    def run(self) -> tuple[Any, ...]:
+        step, grown = self.step, None
+        if self.problem is None:
+            outcome = steps.nothing_to_do(step, self.returns_residual)
+        else:
+            outcome, grown = _run(self.problem, step, self.cache, self.rotation, self.route)
+        return *steps.results(outcome, step.query_starts is not None), self.cache if grown is None else grown
+
+
+@then(CachedCall.run)
 def cached_attention(
     query: ArrayLike,
     key: ArrayLike | None,
@@ -53,7 +75,7 @@ def cached_attention(
     tree_mask: ArrayLike | None = None,
     positions: ArrayLike | None = None,
     return_residual: bool = False,
-) -> tuple[Any, ...]:
+) -> Any:
     """Appends `key` and `value` to a cache, and attends causally to all that it then holds.
 
     One call serves a prompt, a chunk of one, a single token or a few guessed ones. Lengths are traced, so one
@@ -110,7 +132,7 @@ def cached_attention(
     starts, failed = caches.on_every_device(pack, counts) if is_packed else (None, None)
     step = Step(*tokens, pages, cache.key_scale, cache.value_scale, starts, tree)  # type: ignore[call-arg]
     if 0 in (*step.query.shape, *cache.lengths.shape):
-        return *steps.results(steps.nothing_to_do(step, returns_residual), is_packed), cache
+        return CachedCall(step, cache, rotation, returns_residual)
     reach = steps.known_reach(local_window_size)
     ask = functools.partial(_request, num_tokens=rows[-1], appends=key is not None, reach=reach)
     request = caches.by_sequence(ask, cache.lengths, cache, counts, failed)
@@ -118,9 +140,11 @@ def cached_attention(
         _check_room(request, cache.lengths.dtype)
     problem = steps.describe(step, request, arguments, invariant, returns_residual)
     route = passes.choose(problem, implementation, find_target(step.query))
-    outcome, grown = _run(problem, step, cache, rotation, route)
-    return *steps.results(outcome, is_packed), cache if grown is None else grown
+    return CachedCall(step, cache, rotation, returns_residual, problem, route)
 
+
+# The same arguments give a `CachedCall` that has not run, for `tune`.
+prepare: Callable[..., CachedCall] = inspect.unwrap(cached_attention)
 
 _request = jax.jit(append.request, static_argnames=("num_tokens", "appends", "reach"))
 

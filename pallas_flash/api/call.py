@@ -1,6 +1,8 @@
 """A call whose arguments have been checked, and its way to a result."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -114,3 +116,16 @@ def _without_empty_heads(problem: Problem) -> Problem:
     inputs = problem.query, problem.key, problem.value
     query, key, value = (x if x.shape[-1] else jnp.zeros((*x.shape[:-1], 1), x.dtype) for x in inputs)
     return dataclasses.replace(problem, query=query, key=key, value=value)
+
+
+def then[**P](finish: Callable[[Any], Any]) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+    """The decorated function only reads its arguments. Tools reach that step with `inspect.unwrap`."""
+
+    def decorate(prepare: Callable[P, Any]) -> Callable[P, Any]:
+        @functools.wraps(prepare)
+        def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+            return finish(prepare(*args, **kwargs))
+
+        return run
+
+    return decorate

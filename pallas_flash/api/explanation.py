@@ -38,7 +38,7 @@ class Explanation:
         config: Its tile sizes. Fields that the backend has no use for are None.
         refused: For each backend that would have been preferred, why it cannot run the call.
         decodes: Whether the forward pass runs on a kernel for few queries, in place of `config`'s tiles.
-        tuned: Those of `"forward"` and `"backward"` for which the tuning file has decided.
+        tuned: Those of `"forward"`, `"backward"` and `"tangent"` for which the tuning file has decided.
     """
 
     implementation: str
@@ -183,7 +183,7 @@ def _explain(call: Call, survey: Callable[[], jax.Array], inputs: tuple[Any, ...
         config=config,
         refused=route.refused,
         decodes=route.decodes(share, options.config),
-        tuned=tuple(winners),
+        tuned=(*winners, *["tangent"] * (options.forward_mode and route.tuned_tangent(share) is not None)),
         _survey=survey,
         _tuning_file=options.tuning.path,
         _sharding=summarize(call.problem, call.split, route, inputs),

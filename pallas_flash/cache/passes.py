@@ -8,13 +8,14 @@ from jax import Array, lax
 
 from pallas_flash.backends.xla import cached
 from pallas_flash.cache import append
-from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
+from pallas_flash.core.config import BUILT_IN, LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.features.rotary import Rotation
 from pallas_flash.core.features.tree import TreeMask
 from pallas_flash.core.pages import Attended, CachedProblem, NewTokens, PagedProblem, Pages, Pools
 from pallas_flash.core.problem import Problem
 from pallas_flash.dispatch import Route, loading
 from pallas_flash.dispatch.target import Destination
+from pallas_flash.dispatch.tuning import keys, lookup
 from pallas_flash.sharding import auto, caches
 from pallas_flash.transforms import symbolic
 from pallas_flash.transforms.primitive import Pass
@@ -27,26 +28,14 @@ _WORKSPACE = 512 << 20  # The most bytes of keys and values that are unpacked at
 
 def choose(problem: CachedProblem, implementation: str | None, target: Target) -> Route:
     # Left to itself, a forward kernel may choose its tiles by the size of the batch.
-    options = Options(target, Config(block_q=128 if problem.batch_invariant else None), False, implementation)
-    route = Route.choose(_without_cache(problem), options)
+    config = Config(block_q=128 if problem.batch_invariant else None)
+    options = Options(target, config, False, implementation, tuning=lookup.load(target.name))
+    route = Route.choose(problem.without_cache(LARGEST_HEAD), options)  # Head sizes are judged below.
     if route.backend != "xla" and (reason := loading.paged().refusal(problem, route.backend, target)):
         if implementation is not None:
             raise ValueError(f"implementation={implementation!r} cannot run this call: {reason}.")
         route = Route("xla", options, refused={**route.refused, route.backend: reason})
     return route.announced()
-
-
-def _without_cache(problem: CachedProblem, largest_head: int = LARGEST_HEAD) -> Problem:
-    """The call's shapes on plain arrays, by which backends judge all but the cache and its head sizes."""
-    pages, (_, num_queries, num_heads, _) = problem.pages, problem.query.shape
-
-    def tokens(length: int, heads: int, size: int) -> Any:
-        shape = problem.num_sequences, length, heads, min(size, largest_head)
-        return jax.ShapeDtypeStruct(shape, problem.query.dtype)
-
-    key, value = (tokens(pages.capacity, pages.num_heads, size) for size in pages.head_sizes)
-    query = tokens(num_queries, num_heads, pages.head_sizes[0])
-    return Problem(query, key, value, problem.rules, problem.precision)
 
 
 def attend(problem: CachedProblem, rotation: Rotation, route: Route) -> Attended:
@@ -78,9 +67,8 @@ class _Step(Pass):
             return symbolic.loop(self.run, problem.query.shape[:1], problem, new)
         if auto.is_needed(problem) and not self.is_partitioned:
             return caches.partitioned(_Step(self.route, is_partitioned=True), problem, new)
-        if new is None:
-            return _attend(problem, self.route), None
-        return _append_and_attend(problem, new, self.route)
+        route = _tuned(problem, self.route)
+        return (_attend(problem, route), None) if new is None else _append_and_attend(problem, new, route)
 
     def off_gpu(self) -> Pass:
         return dataclasses.replace(self, route=self.route.off_gpu())
@@ -89,7 +77,7 @@ class _Step(Pass):
         problem = arguments[0]
         while problem.query.ndim > 4:  # Under `vmap`.
             problem = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), problem)
-        route = self.route.on_gpu(destination, _without_cache(problem))
+        route = self.route.on_gpu(destination, problem.without_cache(LARGEST_HEAD))
         if route != self.route and route.backend != "xla":  # The cache itself may still be refused.
             route = choose(problem, route.options.implementation, route.options.target)
         return dataclasses.replace(self, route=route)
@@ -104,26 +92,57 @@ class _Step(Pass):
         )
 
 
+def choices(problem: CachedProblem, route: Route) -> list[Config] | None:
+    """The tiles that `tune` may try, the built-in ones first. None stands for all of the forward kernel's."""
+    if route.backend == "xla":
+        return []
+    if loading.decode().suits_cache(problem):
+        return loading.decode().choices(problem, route.options.target)
+    if _takes_forward_kernel(problem, route):
+        return None
+    return loading.paged().choices(problem, route.backend, route.options.target)
+
+
+def _tuned(problem: CachedProblem, route: Route) -> Route:
+    """A winner depends on the size of the batch, so a batch-invariant call takes none."""
+    options = route.options
+    if problem.batch_invariant or not options.tuning.winners:
+        return route
+    key = keys.key_of_cache(route.backend, problem, options)
+    if (listed := choices(problem, route)) is not None:
+        winner = lookup.among(key, options.tuning, lambda: listed)
+    else:
+        verify = lambda x: loading.configure(
+            route.backend, problem.without_cache(), options._replace(config=x)
+        )
+        winner = lookup.stored_for(key, options.tuning, verify)
+    return dataclasses.replace(route, options=options._replace(config=winner or BUILT_IN))
+
+
 def _append_and_attend(problem: CachedProblem, new: NewTokens, route: Route) -> tuple[Attended, Pools]:
     target = route.options.target
     if route.backend != "xla" and loading.decode().can_append(problem, new, target):
-        return loading.decode().append_and_attend(problem, new, target)
+        return loading.decode().append_and_attend(problem, new, route.options)
     problem = append.appended(problem, new, None if route.backend == "xla" else loading.paged().write)
     return _attend(problem, route), problem.pages.pools
 
 
 def _attend(problem: CachedProblem, route: Route) -> Attended:
-    pages, target = problem.pages, route.options.target
     if route.backend == "xla":
-        return cached.attend_to_cache(problem, target)
+        return cached.attend_to_cache(problem, route.options.target)
     if loading.decode().suits_cache(problem):
-        return loading.decode().attend_to_cache(problem, target)
-    if _suits_forward_kernel(problem, route):
-        if _is_readable(problem, route):
-            return _forward(problem, pages, route)
-        if _is_worth_unpacking(problem, route):
-            return _unpack_and_forward(problem, route)
-    return loading.paged().attend_to_cache(problem, route.backend, target)
+        return loading.decode().attend_to_cache(problem, route.options)
+    if not _takes_forward_kernel(problem, route):
+        return loading.paged().attend_to_cache(problem, route.backend, route.options)
+    if _is_readable(problem, route):
+        return _forward(problem, problem.pages, route)
+    return _unpack_and_forward(problem, route)
+
+
+def _takes_forward_kernel(problem: CachedProblem, route: Route) -> bool:
+    return _suits_forward_kernel(problem, route) and (
+        _is_readable(problem, route) or _is_worth_unpacking(problem, route)
+    )
 
 
 def _suits_forward_kernel(problem: CachedProblem, route: Route) -> bool:
@@ -134,7 +153,7 @@ def _suits_forward_kernel(problem: CachedProblem, route: Route) -> bool:
     has_tree = any(isinstance(mask, TreeMask) for mask in masks)
     if not is_plain or not is_long or has_tree:
         return False
-    return _kernels(route).refusal(_without_cache(problem, max(pages.head_sizes)), route.options, ()) is None
+    return _kernels(route).refusal(problem.without_cache(), route.options, ()) is None
 
 
 def _is_readable(problem: CachedProblem, route: Route) -> bool:

@@ -55,6 +55,9 @@ def _check_field(name: str, value: Any) -> None:
         raise error(f"Config.{name} must be {wanted} or None, got {value!r}")
 
 
+BUILT_IN = Config()
+
+
 def completed(config: Config, defaults: Config) -> Config:
     chosen = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
     return dataclasses.replace(defaults, **chosen)

@@ -1,6 +1,7 @@
 """Attention over a cache: keys that may lie in pages, and may be narrower than the queries."""
 
 import dataclasses
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -149,6 +150,19 @@ class CachedProblem:
     @property
     def placed_rules(self) -> Rules:
         return dataclasses.replace(self.request.place(self.rules), overflow=1 + self.request.poison())
+
+    def without_cache(self, largest_head: int = sys.maxsize) -> Problem:
+        """The call's shapes on plain arrays."""
+        pages, (_, num_queries, num_heads, _) = self.pages, self.query.shape
+
+        def tokens(length: int, heads: int, size: int) -> Any:
+            shape = self.num_sequences, length, heads, min(size, largest_head)
+            return jax.ShapeDtypeStruct(shape, self.query.dtype)
+
+        key, value = (tokens(pages.capacity, pages.num_heads, size) for size in pages.head_sizes)
+        return Problem(
+            tokens(num_queries, num_heads, pages.head_sizes[0]), key, value, self.rules, self.precision
+        )
 
     def only(self, sequence: Array) -> "CachedProblem":
         """The problem of one sequence. Packed queries stay as they are."""

@@ -11,7 +11,7 @@ from jax import Array
 
 from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.backends.xla import single_key
-from pallas_flash.core.config import Config, Options, Target, Tuning
+from pallas_flash.core.config import BUILT_IN, Config, Options, Target, Tuning
 from pallas_flash.core.numerics import quantization
 from pallas_flash.core.operands import is_capture
 from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Tangents, Wanted
@@ -147,7 +147,17 @@ class Route:
         return loading.tangent().refusal(problem, varied)
 
     def tangent(self, problem: Problem, result: Result, tangents: Tangents) -> tuple[Array, Array]:
-        return loading.tangent().tangent(problem, result, tangents, self.options, self.backend)
+        options = self.options._replace(config=self.tuned_tangent(problem) or BUILT_IN)
+        return loading.tangent().tangent(problem, result, tangents, options, self.backend)
+
+    def tangent_choices(self, problem: Problem) -> list[Config]:
+        if self.tangent_refusal(problem):
+            return []
+        return loading.tangent().choices(problem, self.backend, self.options.target)
+
+    def tuned_tangent(self, problem: Problem) -> Config | None:
+        key = keys.key_of(self.backend, "tangent", problem, self.options)
+        return lookup.among(key, self.options.tuning, lambda: self.tangent_choices(problem))
 
     def off_gpu(self) -> "Route":
         """For a program that turns out to be compiled for anything but a GPU."""

@@ -1,5 +1,6 @@
 """`python -m pallas_flash check` passes what is right, and reports wrong results, crashes and hangs."""
 
+import functools
 import importlib
 import itertools
 import os
@@ -11,16 +12,18 @@ import time
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_flash
 from pallas_flash.__main__ import main
+from pallas_flash.core.config import Target
 from pallas_flash.dispatch.tuning import checked, file
-from pallas_flash.tools.check import cases, modules, worker
+from pallas_flash.tools.check import cases, modules, serving, training, worker
+from tests.machine_code import record
 from tests.project.test_packaging import pip, source  # noqa: F401 (a fixture)
 from tests.support import backends
-from tests.support.backends import INTERPRETED_BLACKWELL
 
-SMALL = cases.Case("small", (1, 20, 24, 2, 1, 8), options={"is_causal": True})
+SMALL = training.Case("small", (1, 20, 24, 2, 1, 8), options={"is_causal": True})
 
 # Has three backends, the last in a round of its own. Case b does as it is told, and all others pass.
 JOB = """
@@ -200,19 +203,77 @@ def test_bad_arguments(arguments, capsys):
 def test_verdict(spoil, passed, monkeypatch):
     attend = pallas_flash.dot_product_attention
     monkeypatch.setattr(
-        cases, "dot_product_attention", lambda *args, **options: spoil(attend(*args, **options))
+        training, "dot_product_attention", lambda *args, **options: spoil(attend(*args, **options))
     )
-    assert worker.prepare(cases.prepare, SMALL, "xla")()["passed"] is passed
+    assert worker.prepare(SMALL.prepare, "xla")()["passed"] is passed
+
+
+@pytest.mark.parametrize(
+    ("spoil", "passed"),
+    [
+        pytest.param(lambda output, cache: (output, cache), True, id="right"),
+        pytest.param(lambda output, cache: (output.at[-1].set(0), cache), False, id="a-row"),
+        pytest.param(lambda y, cache: (y, cache.replace(value_pages=cache.key_pages)), False, id="the-cache"),
+    ],
+)
+def test_verdict_on_a_step(spoil, passed, monkeypatch):
+    attend, step = pallas_flash.cached_attention, serving.Step("small", (40, 9), (1, 5), (2, 1), 16)
+    monkeypatch.setattr(
+        serving, "cached_attention", lambda *args, **options: spoil(*attend(*args, **options))
+    )
+    assert worker.prepare(step.prepare, "xla")()["passed"] is passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases.CASES[:-1], ids=lambda case: case.name)
+def test_the_portable_backend_passes_every_case(case):
+    verdict = worker.prepare(case.prepare, "xla")()
+    assert verdict["passed"], verdict
+
+
+CARDS = {
+    "hopper": ("sm_90/hopper/", Target("gpu", "NVIDIA H100", (9, 0), 132)),
+    "ampere": ("sm_80/ampere/", Target("gpu", "NVIDIA A100", (8, 0), 108)),
+    "blackwell": ("sm_100/blackwell/", Target("gpu", "NVIDIA B200", (10, 0), 148)),
+}
+
+
+@pytest.mark.parametrize("backend", CARDS)
+def test_the_cases_launch_every_kernel_that_has_a_fingerprint(backend, monkeypatch):
+    prefix, target = CARDS[backend]
+    monkeypatch.setattr("pallas_flash.dispatch.target.target_of", lambda _: target)
+    launched = set()
+    monkeypatch.setattr(plgpu, "kernel", functools.partial(noting, launched, plgpu.kernel))
+    jax.clear_caches()
+    for case in cases.cases_for(backend):
+        run, arguments = case.program(backend)
+        jax.eval_shape(run, *arguments)
+    recorded = {x.name for call, kernels in record.read().items() for x in kernels if call.startswith(prefix)}
+    # That one is empty, and only reserves a workspace of more than 1 GiB.
+    assert recorded and recorded - {"flash_allocate"} <= launched
+
+
+def noting(names, kernel, *args, kernel_name, **options):
+    names.add(kernel_name)
+    return kernel(*args, kernel_name=kernel_name, **options)
 
 
 @pytest.mark.slow
 @pytest.mark.interpret
-@pytest.mark.parametrize("name", ["window and lengths", "one query", "two-CTA backward"])
-def test_interpreted_blackwell_kernels_pass(name):
-    if reason := INTERPRETED_BLACKWELL.why_unavailable():
+@pytest.mark.parametrize(
+    ("place", "name"),
+    [
+        pytest.param(place, case.name, id=f"{place.name}-{case.name}")
+        for place in backends.BACKENDS
+        for case in cases.cases_for(place.name)
+        if place.place is backends.Place.INTERPRETER and "multiprocessors" not in case.name
+    ],
+)
+def test_interpreted_kernels_pass(place, name):
+    if reason := place.why_unavailable():
         pytest.skip(reason)
-    with INTERPRETED_BLACKWELL.activated():
-        verdict = worker.Job("blackwell", name).run()
+    with place.activated():
+        verdict = worker.Job(place.name, name).run()
     assert verdict["passed"], verdict
 
 

@@ -20,9 +20,10 @@ from pallas_flash.backends import xla
 from pallas_flash.core.config import Key, Target
 from pallas_flash.dispatch.tuning import file, keys
 from pallas_flash.tools.tune import accuracy, candidates, command, report, search, shapes
-from pallas_flash.tools.tune.bench import Bench, Plan
+from pallas_flash.tools.tune.bench import Bench
 from pallas_flash.tools.tune.candidates import Candidate
 from pallas_flash.tools.tune.inputs import Inputs
+from pallas_flash.tools.tune.subjects import Plan
 
 SMALL = (jax.ShapeDtypeStruct((1, 160, 1, 8), jnp.float32),) * 3
 SHAPE = "length=160,heads=1,head_dim=8,dtype=float32"
@@ -178,9 +179,23 @@ def test_candidates_are_few_distinct_and_accepted(backend, pass_name):
             explain(**shapes.parse(text).arguments(), implementation=backend, config=config)
 
 
-def test_a_forward_pass_on_the_decode_kernel_has_nothing_to_tune():
-    plan = plan_for("hopper", "length=1,kv_length=4096,heads=8,head_dim=128", "forward")
-    assert "decode kernel" in report.table(search.Outcome(plan.key, plan.candidates))
+@pytest.mark.parametrize(
+    ("text", "kernel"),
+    [
+        ("length=1,kv_length=4096,heads=8,head_dim=128", "decode kernel"),
+        ("length=8,kv_length=4096,heads=8,kv_heads=1,head_dim=128", "paged kernel"),
+        ("length=1,kv_length=4096,heads=8,head_dim=512", "paged kernel"),
+        ("length=49,heads=8,head_dim=32", "kernel for short sequences"),
+    ],
+)
+def test_kernels_for_few_queries_compete_with_the_forward_kernel(text, kernel):
+    built_in, *others = plan_for("hopper", text, "forward").candidates
+    assert kernel in built_in.tiles and others and all("block_q=" in other.tiles for other in others)
+
+
+def test_a_tangent_in_plain_jax_has_nothing_to_tune():
+    plan = plan_for("hopper", "length=256,heads=2,head_dim=512,forward_mode=true", "tangent")
+    assert "plain JAX" in report.table(search.Outcome(plan.key, plan.candidates))
 
 
 @pytest.mark.parametrize(
@@ -239,6 +254,11 @@ def test_an_unwritable_location_shows_before_any_search(tmp_path, monkeypatch, c
         ([f"{SHAPE},window=4"], "window needs causal=true"),
         ([f"{SHAPE},soft_cap=nan"], "soft_cap must be a positive number"),
         (["length=8,heads=2,head_dim=8,dtype=int8"], "dtype must be one of"),
+        ([f"{SHAPE},page_size=16"], "page_size and latent need a cache"),
+        ([f"{SHAPE},cache=true"], "cache must be one of bfloat16"),
+        ([f"{SHAPE},cache=float32,causal=false"], "a cache is causal"),
+        ([f"{SHAPE},cache=float32,kv_length=8"], "length must be at most the cache's kv_length=8"),
+        ([f"{SHAPE},cache=float32", "--only", "backward"], "has only a forward pass"),
         ([SHAPE, "--jobs", "0"], "--jobs: must be a positive integer"),
         ([SHAPE, "--implementation", "cudnn"], "invalid choice"),
     ],
@@ -340,7 +360,9 @@ def test_the_command_outlives_a_crash_and_a_hang(path, capsys):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:pallas_flash.tune", "error:The tuning file")
 def test_tune_with_the_fused_kernels(monkeypatch):
-    monkeypatch.setattr("pallas_flash.tools.tune.bench.candidates", lambda *x: candidates.candidates(*x)[:2])
+    monkeypatch.setattr(
+        "pallas_flash.tools.tune.subjects.candidates", lambda *x: candidates.candidates(*x)[:2]
+    )
     x = np.random.default_rng(0).normal(size=(1, 128, 2, 64)).astype(jnp.bfloat16)
     tune(x, x, x, implementation="pallas")
     assert explain(x, x, x, implementation="pallas").tuned == keys.PASSES

@@ -6,14 +6,18 @@ import math
 from typing import Any
 
 from pallas_flash.core.config import Config, Key, Options
+from pallas_flash.core.pages import CachedProblem
 from pallas_flash.core.problem import Problem, Rules
 
+_SIZES = ("block_q", "block_kv", "num_stages")
 # The fields of `Config` that belong to each pass.
 FIELDS = {
-    "forward": ("block_q", "block_kv", "num_stages", "software_exp2"),
+    "forward": (*_SIZES, "software_exp2"),
     "backward": ("backward_block_q", "backward_block_kv", "two_cta"),
+    "tangent": _SIZES,
+    "cache": _SIZES,
 }
-PASSES = tuple(FIELDS)
+PASSES = ("forward", "backward")  # Those for which a user's own `Config` speaks.
 
 
 def key_of(backend: str, pass_name: str, problem: Problem, options: Options) -> Key:
@@ -33,6 +37,18 @@ def key_of(backend: str, pass_name: str, problem: Problem, options: Options) -> 
         "features": sorted(set(features)),
     }
     return Key(options.target.name, backend, pass_name, canonical(call))
+
+
+def key_of_cache(backend: str, problem: CachedProblem, options: Options) -> Key:
+    """The same for any lengths, and for pools that are interleaved or apart."""
+    key, pages = key_of(backend, "cache", problem.without_cache(), options), problem.pages
+    cache = {
+        "dtype": pages.keys.dtype.name,
+        "page_size": None if pages.table is None else pages.page_size,
+        "latent": pages.latent_size is not None,
+        "packed": problem.query_starts is not None,
+    }
+    return key._replace(call=canonical(json.loads(key.call) | {"cache": cache}))
 
 
 def canonical(fields: dict[str, Any]) -> str:

@@ -4,8 +4,9 @@ import functools
 import json
 import os
 import warnings
+from collections.abc import Callable
 
-from pallas_flash.core.config import Config, Options, Tuning, completed
+from pallas_flash.core.config import BUILT_IN, Config, Key, Options, Tuning, completed
 from pallas_flash.core.problem import Problem
 from pallas_flash.dispatch import loading
 from pallas_flash.dispatch.tuning import file, keys
@@ -29,15 +30,29 @@ def find(backend: str, pass_name: str, problem: Problem, options: Options) -> Co
     """The winner for one device's share of a pass, unless the user's own config speaks of that pass."""
     if not options.tuning.winners or keys.fields_of(options.config, pass_name):
         return None
-    key = keys.key_of(backend, pass_name, problem, options)
-    if (stored := dict(options.tuning.winners).get(key)) is None:
+    verify = lambda config: loading.configure(backend, problem, options._replace(config=config))
+    return stored_for(keys.key_of(backend, pass_name, problem, options), options.tuning, verify)
+
+
+def among(key: Key, tuning: Tuning, choices: Callable[[], list[Config]]) -> Config | None:
+    """The winner for a kernel that has a list of tiles."""
+
+    def verify(config: Config) -> None:
+        if config not in (BUILT_IN, *choices()):
+            raise ValueError("its kernel has no such tiles")
+
+    return stored_for(key, tuning, verify)
+
+
+def stored_for(key: Key, tuning: Tuning, verify: Callable[[Config], object]) -> Config | None:
+    """`verify` raises ValueError for a config that cannot be used."""
+    if (stored := dict(tuning.winners).get(key)) is None:
         return None
     try:
-        config = _parse(stored, pass_name)
-        loading.configure(backend, problem, options._replace(config=config))
+        verify(config := _parse(stored, key.pass_name))
     except (TypeError, ValueError) as error:
         _warn(
-            f"The tuning file {options.tuning.path} has the config {stored} for the {pass_name} pass of "
+            f"The tuning file {tuning.path} has the config {stored} for the {key.pass_name} pass of "
             f"{key.call}, which this release cannot use: {str(error).removesuffix('.')}."
         )
         return None

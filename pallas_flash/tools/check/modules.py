@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from pallas_flash.dispatch import use_implementation
-from pallas_flash.tools.check.cases import Comparison
+from pallas_flash.tools.check.comparison import Comparison
 
 _INPUT = np.random.default_rng(0).normal(size=(2, 24, 32)).astype(np.float32)
 _HEADS = 2

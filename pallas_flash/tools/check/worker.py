@@ -15,6 +15,7 @@ from pallas_flash.dispatch import devices, loading
 from pallas_flash.dispatch.target import target_of
 from pallas_flash.dispatch.tuning import file
 from pallas_flash.tools.check import cases, modules
+from pallas_flash.tools.check.comparison import Comparison
 
 _TYPICAL = (jax.ShapeDtypeStruct((1, 1024, 8, 128), jnp.bfloat16),) * 3
 _LONGEST_ERROR = 600
@@ -34,7 +35,7 @@ class Job:
             self.run = prepare(modules.prepare, name)
         elif backend is not None:
             [case] = (case for case in cases.CASES if case.name == name)
-            self.run = prepare(cases.prepare, case, backend)
+            self.run = prepare(case.prepare, backend)
 
 
 def describe_machine() -> dict[str, Any]:
@@ -61,7 +62,7 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def prepare(compile_case: Callable[..., cases.Comparison], *arguments: Any) -> Callable[[], Verdict]:
+def prepare(compile_case: Callable[..., Comparison], *arguments: Any) -> Callable[[], Verdict]:
     """Compiles now, and gives the function that runs and judges. Any exception in either is a finding."""
     try:
         return functools.partial(_judge, compile_case(*arguments))
@@ -69,7 +70,7 @@ def prepare(compile_case: Callable[..., cases.Comparison], *arguments: Any) -> C
         return functools.partial(_failure, error)
 
 
-def _judge(comparison: cases.Comparison) -> Verdict:
+def _judge(comparison: Comparison) -> Verdict:
     try:
         errors = comparison.errors()
     except Exception as error:

@@ -31,7 +31,7 @@ def tolerance(problem: Problem) -> float:
     return 4e-3 if jnp.finfo(problem.query.dtype).nmant >= 10 else 2e-2
 
 
-def errors(results: Result | Gradients, truths: Arrays) -> dict[str, tuple[Array, Array]]:
+def errors(results: Result | Gradients | Arrays, truths: Arrays) -> dict[str, tuple[Array, Array]]:
     """The fields of an `Error` for each result."""
     return {name: _error(x, truths[name]) for name, x in by_name(results).items()}
 
@@ -47,7 +47,9 @@ def finding(own: dict[str, Error], everyone: list[dict[str, Error]], allowed: fl
     return None
 
 
-def by_name(results: Result | Gradients) -> Arrays:
+def by_name(results: Result | Gradients | Arrays) -> Arrays:
+    if isinstance(results, dict):
+        return results
     if isinstance(results, Gradients):
         return {"dQ": results.query, "dK": results.key, "dV": results.value}
     residual = jnp.maximum(results.statistics.log_sum_exp, -_LARGEST_RESIDUAL)

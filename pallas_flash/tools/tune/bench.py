@@ -1,29 +1,16 @@
 """All of a search that touches the device: it compiles, checks and times the candidates of one pass."""
 
-import dataclasses
 import statistics
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_flash.api.call import Call
-from pallas_flash.core.config import Config, Key
-from pallas_flash.core.numerics.fp8 import E4M3
-from pallas_flash.core.problem import Cotangents
-from pallas_flash.dispatch import Route
-from pallas_flash.dispatch.tuning import keys
-from pallas_flash.tools import reference, timing
+from pallas_flash.core.config import Config
+from pallas_flash.tools import timing
 from pallas_flash.tools.tune import accuracy
-from pallas_flash.tools.tune.candidates import Candidate, candidates
 from pallas_flash.tools.tune.inputs import Inputs
-from pallas_flash.transforms.passes import Backward, Forward
-
-
-class Plan(NamedTuple):
-    key: Key
-    candidates: list[Candidate]  # The built-in choice first. Empty for a pass on the decode kernel.
-    tolerance: float
+from pallas_flash.tools.tune.subjects import SUBJECTS, Plan, Subject
 
 
 class Bench:
@@ -36,41 +23,33 @@ class Bench:
 
     def plan(self) -> Plan:
         """Bad arguments raise what the call itself would raise."""
-        plans: list[Plan] = []
-        inputs = self._inputs
-        jax.eval_shape(lambda source: plans.append(self._plan(inputs.call(source))), inputs.source)
-        return plans[0]
+        made: list[Subject] = []
+        inputs, make = self._inputs, SUBJECTS[self._pass_name]
+        jax.eval_shape(lambda source: made.append(make(inputs.call(source))), inputs.source)
+        [self._subject] = made
+        return self._subject.plan
 
     def prepare(self) -> bool:
         """Compiles what all candidates need, and returns whether times will be those of the kernels alone."""
+        inputs, subject = self._inputs, self._subject
         self._clock = timing.choose_clock()
-        self._draw = timing.compile_quickly(self._inputs.draw, self._inputs.source)
-        problem, d_output = _shapes_from(self._draw)
-        target = self._route.options.target
-        expect = lambda *inputs: accuracy.by_name(reference.tiled(self._pass_name, target, *inputs))
-        self._expect = timing.compile_quickly(expect, problem, d_output)
-        self._shapes: Any = (problem,)
-        if self._pass_name == "backward":
-            self._forward = timing.compile_quickly(Forward(self._route), problem)
-            self._shapes = problem, _shapes_from(self._forward), Cotangents(d_output, None)
+        draw = lambda source: subject.arguments(inputs.call(source), inputs.drawing(source))
+        self._draw = timing.compile_quickly(draw, inputs.source)
+        expect = lambda arguments: accuracy.by_name(subject.expect(*arguments))
+        self._expect = timing.compile_quickly(expect, _shapes_from(self._draw))
         return self._clock is timing.kernel_times
 
     def compile(self, config: Config) -> None:
-        route = dataclasses.replace(self._route, options=self._route.options._replace(config=config))
-        run = Forward(route) if self._pass_name == "forward" else Backward(route, ())
-        program = timing.compile_quickly(lambda arguments: run(*arguments), self._shapes)
+        run = lambda arguments: self._subject.run(self._subject.trying(config), *arguments)
+        program = timing.compile_quickly(run, _shapes_from(self._draw))
         if self._compare is None:
             shapes = _shapes_from(program), _shapes_from(self._expect)
             self._compare = timing.compile_quickly(_compare_and_poison, *shapes, donate_argnums=0)
         self._programs[config] = program
 
     def load(self) -> None:
-        problem, d_output = self._draw(self._inputs.source)
-        self._expected = self._expect(problem, d_output)
-        self._arguments: Any = (problem,)
-        if self._pass_name == "backward":
-            self._arguments = problem, self._forward(problem), Cotangents(d_output, None)
-        jax.block_until_ready((self._expected, self._arguments))
+        self._arguments = self._draw(self._inputs.source)
+        self._expected = jax.block_until_ready(self._expect(self._arguments))
 
     def check(self, config: Config) -> dict[str, accuracy.Error]:
         assert self._compare is not None
@@ -85,23 +64,6 @@ class Bench:
     def ping(self) -> None:
         """Raises if a fault in a kernel has left the device unusable."""
         float(jnp.ones(8).sum())
-
-    def _plan(self, call: Call) -> Plan:
-        problem, options = call.problem, call.options
-        if options.implementation == "cudnn":
-            raise ValueError("implementation must be one of this library's own backends, got 'cudnn'")
-        if call.is_empty:
-            raise ValueError(
-                f"query and key must not be empty, got {problem.query.shape}, {problem.key.shape}"
-            )
-        if self._pass_name == "backward" and problem.query.dtype == E4M3:
-            raise ValueError("passes must be ('forward',) for float8_e4m3fn inputs, which have no gradients")
-        backend = Route.choose(problem, options).announced().backend
-        self._route = Route(backend, options._replace(implementation=backend))
-        decodes = self._pass_name == "forward" and self._route.decodes(problem, options.config)
-        found = [] if decodes else candidates(backend, self._pass_name, problem, options)
-        key = keys.key_of(backend, self._pass_name, problem, options)
-        return Plan(key, found, accuracy.tolerance(problem))
 
 
 def _compare_and_poison(results: Any, expected: accuracy.Arrays) -> Any:

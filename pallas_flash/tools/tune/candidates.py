@@ -90,6 +90,14 @@ def candidates(backend: str, pass_name: str, problem: Problem, options: Options)
     return [Candidate(config, tiles) for tiles, config in found.items()]
 
 
+def listed(choices: list[Config]) -> list[Candidate]:
+    """For a kernel that has a list of tiles, with the built-in ones first."""
+    return [
+        Candidate(config if number else Config(), _spell(keys.fields_of(config, "forward")))
+        for number, config in enumerate(dict.fromkeys(choices))
+    ]
+
+
 def _proposals(backend: str, pass_name: str, problem: Problem) -> list[Config]:
     if backend == "blackwell":
         return BLACKWELL[pass_name]
@@ -97,9 +105,8 @@ def _proposals(backend: str, pass_name: str, problem: Problem) -> list[Config]:
     if table is HOPPER_FORWARD and problem.rules.quantization is not None:
         table, steps = HOPPER_FP8_FORWARD, (64, 128)
     head_size = max(problem.head_sizes)
-    own = next(
-        (tiles for largest, tiles in table.items() if head_size <= largest), []
-    )  # Wide heads have none.
+    # Wide heads have one kernel. Naming its sizes sets it against the paged kernel, for few queries.
+    own = next((tiles for largest, tiles in table.items() if head_size <= largest), [(64,)])
     rows = (_evened(sizes, problem, steps) for sizes in own)
     return [Config(**dict(zip(keys.FIELDS[pass_name], sizes, strict=False))) for sizes in rows]
 
@@ -113,7 +120,9 @@ def _evened(sizes: tuple[int, ...], problem: Problem, steps: tuple[int, ...]) ->
 
 def _describe(backend: str, pass_name: str, problem: Problem, options: Options) -> str:
     """Raises ValueError if the backend refuses the config."""
-    if (route := Route(backend, options)).is_short(pass_name, problem, options.config):
+    route = Route(backend, options)
+    decodes = pass_name == "forward" and route.decodes(problem, options.config)
+    if decodes or route.is_short(pass_name, problem, options.config):
         return ", ".join(route.remarks(pass_name, problem, options.config))
     text = _spell(keys.fields_of(loading.configure(backend, problem, options), pass_name))
     if backend not in loading.KERNELS:

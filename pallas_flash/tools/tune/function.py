@@ -15,6 +15,7 @@ from pallas_flash.tools.tune import report
 from pallas_flash.tools.tune.bench import Bench
 from pallas_flash.tools.tune.inputs import Inputs
 from pallas_flash.tools.tune.search import Outcome, Search
+from pallas_flash.tools.tune.subjects import searches_for
 
 
 def tune(
@@ -34,6 +35,10 @@ def tune(
     its values decide which blocks are skipped. Each candidate is compiled, checked against the portable
     backend in float32, and timed on the default device.
 
+    With `forward_mode=True`, the forward pass's search is followed by one for the tangent kernel. With
+    `cache=`, the arguments are those of `cached_attention`, with None for `key` and `value`, and the cache's
+    lengths are those of a typical step.
+
     Calls that are traced from now on use the winners, in this process and in later ones. A function that
     `jax.jit` has traced already keeps its tiles until `jax.clear_caches()`.
 
@@ -50,9 +55,13 @@ def tune(
         RuntimeError: If no candidate of a pass gives the right result.
     """
     passes, quiet = _checked_passes(passes), checks.as_flag("quiet", quiet)
-    inputs = Inputs(query=query, key=key, value=value, bias=bias, mask=mask, **options)
-    benches, winners = [Bench(inputs, pass_name) for pass_name in passes], Config()
-    with jax.set_mesh(None), report.progress_bar(len(passes), quiet=quiet) as update:
+    options |= {name: x for name, x in (("bias", bias), ("mask", mask)) if x is not None}
+    inputs = Inputs(query=query, key=key, value=value, **options)
+    names = searches_for(
+        passes, has_cache="cache" in options, forward_mode=options.get("forward_mode") is True
+    )
+    benches, winners = [Bench(inputs, name) for name in names], Config()
+    with jax.set_mesh(None), report.progress_bar(len(benches), quiet=quiet) as update:
         for bench in benches:
             bench.plan()  # Bad arguments for either pass show before any search.
         path = file.writable_location()
@@ -62,7 +71,8 @@ def tune(
             update(number, 1.0)
             if not quiet:
                 print(report.table(outcome), flush=True)
-            winners = completed(winners, _keep(outcome, path))
+            winner = _keep(outcome, path)
+            winners = winners if outcome.key.pass_name == "tangent" else completed(winners, winner)
     return winners
 
 

@@ -37,7 +37,7 @@ def table(outcome: Outcome) -> str:
     key = outcome.key
     heading = f"{key.pass_name} pass of {_spell(key.call)}: {key.implementation} on {key.device}"
     if not outcome.trials:
-        return f"{heading}\n  It runs on the decode kernel, which has no tiles to tune.\n"
+        return f"{heading}\n  It runs in plain JAX, and has no tiles to tune.\n"
     clock = "kernel time" if outcome.is_kernel_time else "wall time"
     timed = sorted((trial for trial in outcome.trials if trial.failure is None), key=outcome.ratio)
     lines = [f"{heading}, {clock}", *(_row(trial, outcome) for trial in timed)]
@@ -60,4 +60,5 @@ def _spell(stored: str) -> str:
     sizes = [f"{call[a]}" if call[a] == call[b] else f"{call[a]}/{call[b]}" for a, b in pairs]
     window = tuple(call["window"])
     band = {(None, None): [], (None, 0): ["causal"]}.get(window, [f"window={window}"])
-    return " ".join(["x".join([str(call["batch"]), *sizes]), call["dtype"], *band, *call["features"]])
+    cache = [f"cache({', '.join(f'{a}={b}' for a, b in call['cache'].items())})"] if "cache" in call else []
+    return " ".join(["x".join([str(call["batch"]), *sizes]), call["dtype"], *band, *call["features"], *cache])

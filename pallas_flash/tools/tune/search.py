@@ -46,7 +46,7 @@ class Trial:
 
 class Outcome(NamedTuple):
     key: Key
-    trials: list[Trial]  # The built-in choice first. Empty for a pass on the decode kernel.
+    trials: list[Trial]  # The built-in choice first. Empty for a pass that runs in plain JAX.
     is_kernel_time: bool = False
 
     @property

@@ -85,6 +85,16 @@ class Fitting(NamedTuple):
             )
 
 
+def config_of(tiles: Any) -> Config:
+    """What names a kernel's tiles in the tuning file."""
+    return Config(block_q=getattr(tiles, "block_q", None), block_kv=tiles.block_kv, num_stages=tiles.stages)
+
+
+def pick[T](choices: Sequence[T], config: Config) -> T:
+    """For a kernel that has a list of tiles, with the built-in choice first."""
+    return next((tiles for tiles in choices if config_of(tiles) == config), choices[0])
+
+
 def is_wide(problem: Problem) -> bool:
     """Whether 64 rows of its output, or of dK and dV, are too many for the usual kernels' registers."""
     return max(problem.head_sizes) > LARGEST_HEAD

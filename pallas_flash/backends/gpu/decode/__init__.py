@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_flash.backends.gpu.common import inputs
-from pallas_flash.backends.gpu.common.limits import is_wide
+from pallas_flash.backends.gpu.common.limits import config_of, is_wide, pick
 from pallas_flash.backends.gpu.common.user_functions import packed_mask
 from pallas_flash.backends.gpu.decode import configs, fp8
 from pallas_flash.backends.gpu.decode.append import Appendix
@@ -17,7 +17,7 @@ from pallas_flash.backends.gpu.decode.merge import declare_result, merge
 from pallas_flash.backends.gpu.decode.requests import Search
 from pallas_flash.backends.gpu.decode.split import EvenSplit
 from pallas_flash.backends.gpu.decode.warps import ROWS
-from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
+from pallas_flash.core.config import BUILT_IN, LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.pages import PAGE_UNIT, Attended, CachedProblem, NewTokens, Pages, Pools
 from pallas_flash.core.problem import Kind, Problem, Result, without_padding
@@ -47,7 +47,7 @@ def is_plain(problem: Problem) -> bool:
 
 def forward(problem: Problem, options: Options) -> Result:
     def run(call: Call) -> Result:
-        return _run(call, problem.batch_shape, _declare(call, problem.query.dtype), options.target, False)[0]
+        return _run(call, problem.batch_shape, _declare(call, problem.query.dtype), options.target)[0]
 
     return without_cache(problem, run)
 
@@ -88,26 +88,32 @@ def can_append(problem: CachedProblem, new: NewTokens, target: Target) -> bool:
     return suits_cache(problem) and is_short and can_round and is_plain and sees_new_tokens
 
 
-def attend_to_cache(problem: CachedProblem, target: Target) -> Attended:
-    return _run_on_cache(problem, None, target)[0]
+def choices(problem: CachedProblem, target: Target) -> list[Config]:
+    """The tiles that `tune` may try, the built-in ones first."""
+    return [*map(config_of, configs.choices(problem.pages, target))]
 
 
-def append_and_attend(problem: CachedProblem, new: NewTokens, target: Target) -> tuple[Attended, Pools]:
-    return _run_on_cache(problem, Appendix.of(new), target)
+def attend_to_cache(problem: CachedProblem, options: Options) -> Attended:
+    return _run_on_cache(problem, None, options)[0]
+
+
+def append_and_attend(problem: CachedProblem, new: NewTokens, options: Options) -> tuple[Attended, Pools]:
+    return _run_on_cache(problem, Appendix.of(new), options)
 
 
 def attend_to_singles(call: Call, into: Result, target: Target) -> Result:
     """Adds to a packed result the rows of those sequences that have one query."""
-    return _run(call, (call.num_sequences,), into, target, False)[0]
+    return _run(call, (call.num_sequences,), into, target)[0]
 
 
 def _run_on_cache(
-    problem: CachedProblem, appendix: Appendix | None, target: Target
+    problem: CachedProblem, appendix: Appendix | None, options: Options
 ) -> tuple[Attended, Pools]:
     query, search = problem.query, Search.of(problem.pages, problem.request)
     request = problem.request if search is None else dataclasses.replace(problem.request, room=None)
     call = Call(query, problem.pages, problem.rules, request, appendix, search)
-    result, pages = _run(call, query.shape[:1], _declare(call, query.dtype), target, problem.batch_invariant)
+    into = _declare(call, query.dtype)
+    result, pages = _run(call, query.shape[:1], into, options.target, options.config, problem.batch_invariant)
     return Attended.of(result, problem), pages.pools
 
 
@@ -117,10 +123,15 @@ def _declare(call: Call, dtype: Any) -> Result:
 
 
 def _run(
-    call: Call, batch_shape: Shape, into: Result, target: Target, batch_invariant: bool
+    call: Call,
+    batch_shape: Shape,
+    into: Result,
+    target: Target,
+    config: Config = BUILT_IN,
+    batch_invariant: bool = False,
 ) -> tuple[Result, Pages]:
     call = call._replace(rules=packed_mask.rules_for_kernel(call.rules, batch_shape))
-    packing, tiles = call.packing, configs.choose_tiles(call.pages, target)
+    packing, tiles = call.packing, pick(configs.choices(call.pages, target), config)
     split = configs.choose_split(call, packing, tiles, target, batch_invariant)
     is_direct = call.has_rows_of_heads and isinstance(split, EvenSplit) and split.workers <= split.sequences
     partials, begun, pages = attend_in_parts(call, batch_shape, tiles, split, into if is_direct else None)

@@ -32,12 +32,13 @@ def converts_fp8(target: Target) -> bool:
     return (target.compute_capability or (0, 0)) >= (8, 9)
 
 
-def choose_tiles(pages: Pages, target: Target) -> Tiles:
+def choices(pages: Pages, target: Target) -> list[Tiles]:
+    """The built-in choice first."""
     row_bytes = max(pages.head_sizes) * pages.keys.dtype.itemsize
-    keys_per_warp = PAGE_UNIT * (2 if 2 * PAGE_UNIT * row_bytes <= SLOT_BYTES else 1)
-    options = (Tiles(keys_per_warp, stages, converts_fp8(target)) for stages in range(STAGES, 0, -1))
+    sizes = (2 * PAGE_UNIT, PAGE_UNIT) if 2 * PAGE_UNIT * row_bytes <= SLOT_BYTES else (PAGE_UNIT,)
+    options = (Tiles(size, n, converts_fp8(target)) for size in sizes for n in (STAGES, 1, STAGES + 1))
     limit = max(SHARED_MEMORY, _available(target) // BLOCKS_PER_MULTIPROCESSOR - _RESERVED)
-    return next(tiles for tiles in options if shared_bytes(scratch(tiles, pages)) <= limit)
+    return [tiles for tiles in options if shared_bytes(scratch(tiles, pages)) <= limit]
 
 
 def choose_split(call: Call, packing: Packing, tiles: Tiles, target: Target, batch_invariant: bool) -> Split:
@@ -73,6 +74,6 @@ def _only_streams(call: Call, packing: Packing, tiles: Tiles) -> bool:
     """
     keys, rules = call.pages.keys, call.rules
     slot_bytes = tiles.keys_per_warp * keys.shape[-1] * keys.dtype.itemsize
-    fills_slots = tiles.stages == STAGES and slot_bytes >= SLOT_BYTES
+    fills_slots = tiles.stages >= STAGES and slot_bytes >= SLOT_BYTES
     is_light = rules.kind is Kind.PLAIN and packing.num_tiles == 1 and rules.band.typical_keys >= _LONG
     return keys.dtype.itemsize == 2 and fills_slots and is_light

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_flash.backends.gpu import decode
-from pallas_flash.backends.gpu.common.limits import WIDEST_HEAD, is_wide
+from pallas_flash.backends.gpu.common.limits import WIDEST_HEAD, config_of, is_wide, pick
 from pallas_flash.backends.gpu.common.passes.forward_pass import Inputs
 from pallas_flash.backends.gpu.common.user_functions.packed_mask import rules_for_kernel
 from pallas_flash.backends.gpu.decode.configs import converts_fp8
@@ -28,12 +28,12 @@ from pallas_flash.backends.gpu.ptx import private
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import launch
 from pallas_flash.backends.gpu.ptx.shared import round_up
-from pallas_flash.core.config import Options, Target
+from pallas_flash.core.config import Config, Options, Target
 from pallas_flash.core.operands import Shape
 from pallas_flash.core.pages import Attended, CachedProblem
 from pallas_flash.core.problem import Problem, Result
 
-__all__ = ["attend_to_cache", "forward", "refusal", "suits", "unpack", "write"]
+__all__ = ["attend_to_cache", "choices", "forward", "refusal", "suits", "unpack", "write"]
 
 
 def refusal(problem: CachedProblem, backend: str, target: Target) -> str | None:
@@ -54,7 +54,7 @@ def refusal(problem: CachedProblem, backend: str, target: Target) -> str | None:
             f"it takes head sizes up to {WIDEST_HEAD}, or latent heads up to {configs.WIDEST_LATENT} "
             f"with up to {WIDEST_HEAD} values, and the head sizes are {sizes}"
         )
-    if backend != "hopper" and configs.wide_ampere_tiles(pages, target) is None:
+    if backend != "hopper" and not configs.wide_ampere_tiles(pages, target):
         return f"{target.name} has too little shared memory for the head sizes {sizes}"
     return None
 
@@ -71,7 +71,8 @@ def forward(problem: Problem, options: Options) -> Result:
     backend = "hopper" if has_wgmma and options.implementation not in ("ampere", "blackwell") else "ampere"
 
     def run(call: Call) -> Result:
-        choice = configs.choose(call, backend, options.target)
+        tiles = configs.choices(call, backend, options.target)[0]
+        choice = configs.kernel_for(call, tiles, backend, options.target)
         division = Division.of(
             call, choice.tiles.block_q, choice.at_once, may_split=True, leaves_singles=False
         )
@@ -90,9 +91,17 @@ def leaves_singles(problem: CachedProblem, backend: str) -> bool:
     return can_leave and not streams and not problem.batch_invariant
 
 
-def attend_to_cache(problem: CachedProblem, backend: str, target: Target) -> Attended:
+def choices(problem: CachedProblem, backend: str, target: Target) -> list[Config]:
+    """The tiles that `tune` may try, the built-in ones first."""
+    call = Call(problem.query, problem.pages, problem.rules, query_starts=problem.query_starts)
+    return [*map(config_of, configs.choices(call, backend, target))]
+
+
+def attend_to_cache(problem: CachedProblem, backend: str, options: Options) -> Attended:
     call = Call(problem.query, problem.pages, problem.placed_rules, query_starts=problem.query_starts)
-    choice = configs.choose(call, backend, target, problem.batch_invariant)
+    target = options.target
+    tiles = pick(configs.choices(call, backend, target, problem.batch_invariant), options.config)
+    choice = configs.kernel_for(call, tiles, backend, target)
     leaves = leaves_singles(problem, backend)
     division = Division.of(call, choice.tiles.block_q, choice.at_once, not problem.batch_invariant, leaves)
     result = _run(call, (call.num_sequences,), choice, division, problem.returns_residual, target)

@@ -3,6 +3,8 @@
 The output itself comes from the forward pass, so `jax.linearize` and `jax.grad` can still part the two.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,11 +12,12 @@ from jax import Array
 from pallas_flash.backends.gpu.common import inputs
 from pallas_flash.backends.gpu.common.float32 import rounding
 from pallas_flash.backends.gpu.common.fused import kernel_target
+from pallas_flash.backends.gpu.common.limits import config_of, pick
 from pallas_flash.backends.gpu.common.user_functions import captures
 from pallas_flash.backends.gpu.tangent import ampere, hopper
 from pallas_flash.backends.gpu.tangent.kernel import Gains, Given
 from pallas_flash.core import seen
-from pallas_flash.core.config import LARGEST_HEAD, Options
+from pallas_flash.core.config import LARGEST_HEAD, Config, Options, Target
 from pallas_flash.core.numerics import tangent as numerics
 from pallas_flash.core.problem import Problem, Result, Tangents, Wanted
 
@@ -28,10 +31,20 @@ def refusal(problem: Problem, varied: Wanted) -> str | None:
     return captures.tangent_refusal(problem.rules, varied)
 
 
+def choices(problem: Problem, backend: str, target: Target) -> list[Config]:
+    """The tiles that `tune` may try, the built-in ones first."""
+    prepared = jax.eval_shape(lambda problem: inputs.prepare(problem)[0], problem)
+    return [*map(config_of, _family(backend).choices(prepared, target))]
+
+
+def _family(backend: str) -> Any:
+    return hopper if backend == "hopper" else ampere
+
+
 def tangent(
     problem: Problem, result: Result, tangents: Tangents, options: Options, backend: str
 ) -> tuple[Array, Array]:
-    """Those of the output and of the log-sum-exp."""
+    """Those of the output and of the log-sum-exp. The config is empty, or one of the `choices`."""
     prepared, descales = inputs.prepare(problem)
     query, key, value = jax.tree.map(inputs.pad_heads, tangents[:3])
     tangents, gains = tangents._replace(query=query, key=key, value=value), Gains()
@@ -40,8 +53,9 @@ def tangent(
         prepared = prepared.with_rules(value_scale=descales.value)
     terms = numerics.row_terms(prepared, result, tangents)
     output = jax.tree.map(inputs.pad_heads, (result.output, result.statistics.remainder))
-    family = hopper if backend == "hopper" else ampere
-    t_output, sums = family.tangent(Given(prepared, tangents, gains, terms, output), kernel_target(options))
+    family, target = _family(backend), kernel_target(options)
+    tiles = pick(family.choices(prepared, target), options.config)
+    t_output, sums = family.tangent(Given(prepared, tangents, gains, terms, output), tiles, target)
     return inputs.restore(t_output, result.output), sums if terms.delta is None else sums + terms.delta
 
 

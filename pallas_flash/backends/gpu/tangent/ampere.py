@@ -26,7 +26,7 @@ from pallas_flash.core.config import Target
 from pallas_flash.core.problem import Problem
 from pallas_flash.core.tile import Index
 
-# The first that fits is taken.
+# The first that fits is the built-in choice.
 _TILES = [
     ForwardTiles(128, 64, 2),
     ForwardTiles(128, 32, 2),
@@ -54,10 +54,13 @@ def scratch(problem: Problem, tiles: ForwardTiles) -> Scratch:
     )
 
 
-def tangent(given: Given, target: Target) -> tuple[Array, Array]:
+def choices(problem: Problem, target: Target) -> list[ForwardTiles]:
+    fitting = (x for x in _TILES if shared_bytes(scratch(problem, x)) <= table_for(target).shared_memory)
+    return [tiles._replace(block_kv=even_block(problem.num_keys, tiles.block_kv)) for tiles in fitting]
+
+
+def tangent(given: Given, tiles: ForwardTiles, target: Target) -> tuple[Array, Array]:
     problem, table = given.problem, table_for(target)
-    tiles = next(x for x in _TILES if shared_bytes(scratch(problem, x)) <= table.shared_memory)
-    tiles = tiles._replace(block_kv=even_block(problem.num_keys, tiles.block_kv))
     schedule = forward_pass.schedule_for(problem, tiles.block_q, target, table.cache_bytes // 2)
     schedule = schedule._replace(on_demand=False)
     size = {"blocks": grid.count_blocks(schedule), "warpgroups": tiles.warpgroups}

@@ -44,6 +44,7 @@ _TILES = {
     192: (Tiles(128, 64), Tiles(128, 48)),
     256: (Tiles(128, 48), Tiles(128, 32)),
 }
+_BLOCKS = (128, 96, 64, 48, 32)  # Of keys, for `tune`.
 
 
 class Scratch(NamedTuple):
@@ -74,12 +75,14 @@ def scratch(given: Given, tiles: Tiles) -> Scratch:
     )
 
 
-def choose_tiles(given: Given) -> Tiles:
-    problem = given.problem
-    tiles = next(row for size, row in _TILES.items() if max(problem.head_sizes) <= size)[
-        not _is_plain(problem)
-    ]
-    tiles = tiles._replace(block_kv=even_block(problem.num_keys, tiles.block_kv))
+def choices(problem: Problem, target: Target) -> list[Tiles]:
+    largest, smaller = next(row for size, row in _TILES.items() if max(problem.head_sizes) <= size)
+    others = [largest._replace(block_kv=size) for size in _BLOCKS if size <= largest.block_kv]
+    found = [largest if _is_plain(problem) else smaller, *others]
+    return [tiles._replace(block_kv=even_block(problem.num_keys, tiles.block_kv)) for tiles in found]
+
+
+def _with_stages(tiles: Tiles, given: Given) -> Tiles:
     options = (tiles._replace(stages=stages) for stages in range(tiles.stages, 1, -1))
     return next(x for x in options if shared_bytes(scratch(given, x)) <= SHARED_MEMORY)
 
@@ -88,8 +91,8 @@ def _is_plain(problem: Problem) -> bool:
     return problem.rules.kind is Kind.PLAIN and problem.key.dtype == jnp.bfloat16
 
 
-def tangent(given: Given, target: Target) -> tuple[Array, Array]:
-    problem, tiles = given.problem, choose_tiles(given)
+def tangent(given: Given, tiles: Tiles, target: Target) -> tuple[Array, Array]:
+    problem, tiles = given.problem, _with_stages(tiles, given)
     schedule = forward_pass.schedule_for(problem, tiles.block_q, target, CACHE_BYTES // 2)
     grid = {"name": "flash_tangent", "warpgroups": tiles.warpgroups + 1}
     start = _Kernel.launcher(scratch(given, tiles), problem, tiles, schedule, **grid)
