@@ -25,7 +25,7 @@ from tests.support.inputs import (
 )
 
 SEEDS = int(os.environ.get("PALLAS_FLASH_TEST_SEEDS", "24"))
-# On the portable backend. See "Where dQ is less accurate" in docs/accuracy.md.
+# On the portable backend. See "Precise gradients" in docs/accuracy.md.
 KNOWN = {"seed-22": "two keys: delta's rounding gives dK 1.02 times the allowed error"}
 
 

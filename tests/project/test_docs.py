@@ -19,7 +19,7 @@ from tests.support.host_devices import on_eight_devices
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = {page.name: page for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])}
-QUICK = ("README.md", "interface.md", "fp8.md", "serving.md", "regimes.md")
+QUICK = ("README.md", "interface.md", "training.md", "serving.md")
 
 
 def snippets(name):

@@ -1,4 +1,4 @@
-"""The table of tile sizes, and the limits that a user's own must keep to. docs/blackwell.md derives it."""
+"""The table of tile sizes, and the limits that a user's own must keep to. docs/kernels.md derives it."""
 
 import functools
 from typing import NamedTuple
