@@ -6,7 +6,7 @@ examples:
   python -m benchmarks --suites off-grid deterministic
   python -m benchmarks --suites all --json benchmark.json
   python -m benchmarks --show benchmark.json --plot lengths.svg
-  python -m benchmarks --suites ablation step
+  python -m benchmarks --suites ablation step sustained
   python -m benchmarks --suites portable
   python -m benchmarks --suites ring fp8 accuracy
   python -m benchmarks --suites decode --peers cudnn fa3 flashinfer
@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
     if options.show:
-        return _show(json.loads(options.show.read_text()), options.plot, parser)
+        return _show([json.loads(path.read_text()) for path in options.show], options.plot, parser)
     if options.plot:
         parser.error("--plot draws an earlier run, so it needs --show")
     settings = Settings(
@@ -73,14 +73,17 @@ def main(argv: list[str] | None = None) -> int:
     return int(not run.succeeded())
 
 
-def _show(run: Record, path: pathlib.Path | None, parser: argparse.ArgumentParser) -> int:
+def _show(runs: list[Record], path: pathlib.Path | None, parser: argparse.ArgumentParser) -> int:
     if path:
+        if len(devices := {str(run["environment"].get("device")) for run in runs}) > 1:
+            parser.error(f"--plot needs runs on one kind of device, got {', '.join(sorted(devices))}")
+        run = runs[0] | {"records": [record for run in runs for record in run["records"]]}
         if (suite := plot.suite_to_draw(run)) is None:
-            parser.error("--plot needs a run with the forward pass of --suites lengths or sweep")
+            parser.error("--plot needs a run with the forward pass of --suites lengths, sweep or real")
         if not importlib.util.find_spec("matplotlib"):
             parser.error("--plot needs matplotlib: pip install '.[plot]'")
         plot.draw(run, suite, path)
-    print(report.render(run))
+    print("\n\n".join(map(report.render, runs)))
     return 0
 
 
@@ -116,12 +119,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--passes", nargs="+", choices=cases.PASSES, default=cases.PASSES)
     add("--json", type=pathlib.Path, metavar="FILE", help="rewritten after every case")
-    add("--show", type=pathlib.Path, metavar="FILE", help="print the tables of an earlier run")
+    add("--show", type=pathlib.Path, nargs="+", metavar="FILE", help="print the tables of earlier runs")
     add(
         "--plot",
         type=pathlib.Path,
         metavar="FILE",
-        help="with --show: draw its suite 'lengths' or 'sweep', as SVG or PNG",
+        help="with --show: draw its suite 'lengths', 'sweep' or 'real', as SVG or PNG",
     )
     add("--device", choices=("gpu", "cpu"), default=_likely_device())
     add("--jobs", type=argument_type(_positive), default=_default_jobs(), help="cases that compile at once")

@@ -60,6 +60,7 @@ class Case:
     hessian: bool = False  # Training is differentiated once more, in forward mode.
     tangent: bool = False  # The one pass is `jax.jvp`, with tangents for query, key and value.
     inference: bool = False  # There is no training pass.
+    sustained: float = 0.0  # Training runs for so many seconds without a pause, and the wall clock times it.
     layers: int = 0  # If set, this many calls are chained and compiled for training, and nothing runs.
     implementation: str = ""  # Ours. By default the best fused kernel on a GPU, and "xla" on a CPU.
     peers: tuple[str, ...] = ("cudnn", "fa3", "fa2", "tokamax", "triton")
@@ -105,7 +106,7 @@ class Case:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        if self.layers or self.hessian:
+        if self.layers or self.hessian or self.sustained:
             return ("train",)
         return ("forward",) if self.is_fp8 or self.tangent or self.inference else PASSES
 

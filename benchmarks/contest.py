@@ -8,16 +8,16 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from benchmarks.benches.worker import Worker
 from benchmarks.cases import KERNEL_CLOCK, OURS, PASSES, Case
 from benchmarks.suites.ablation import VARIANTS
 from benchmarks.suites.step import StepCase
-from benchmarks.worker import Worker
 from pallas_flash.tools.workers import WorkerError
 
 _JAX, _ABLATION, _STEP = (
     "benchmarks.peers.jax_bench",
-    "benchmarks.suites.ablation_bench",
-    "benchmarks.suites.step_bench",
+    "benchmarks.benches.ablation_bench",
+    "benchmarks.benches.step_bench",
 )
 _FLEX = "benchmarks.peers.flex_bench"
 _IN_PYTORCH = {"flex": _FLEX, "flex-mask": _FLEX, "fa2": "benchmarks.peers.fa2_bench"}
@@ -111,7 +111,7 @@ class Contest:
             for cell in self._runnable():
                 cell.timings.clear()
                 cell.figures.update(self._call(cell, "check", timeout=self._settings.timeout) or {})
-            self._time_in_turns()
+            (self._time_under_load if self.case.sustained else self._time_in_turns)()
         for cell in self._runnable():
             self._conclude(cell)
 
@@ -150,6 +150,12 @@ class Contest:
                     time.sleep(self._settings.rest)
                     calls = len(range(turn, repeats, rounds))
                     cell.timings += self._call(cell, "time", calls, timeout=self._settings.timeout) or []
+
+    def _time_under_load(self) -> None:
+        for cell in self._runnable():
+            cell.timings += (
+                self._call(cell, "sustain", timeout=self.case.sustained + self._settings.timeout) or []
+            )
 
     def _call(self, cell: Cell, method: str, *arguments: Any, timeout: float) -> Any:
         """Gives None if the call fails, which settles the cell, or if the cell's worker is gone."""

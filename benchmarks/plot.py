@@ -1,10 +1,11 @@
-"""Draws the suite "lengths" or "sweep" against the length of a sequence."""
+"""Draws the suite "lengths" or "sweep" against the length of a sequence, or "real" beside jax.nn."""
 
 import pathlib
 from typing import Any, NamedTuple
 
 from benchmarks.cases import OURS
 from benchmarks.figures import Record, figure
+from benchmarks.suites import real
 
 
 class Line(NamedTuple):
@@ -22,6 +23,7 @@ _LINES = {
     "triton": Line("Triton", "#ae6be0", "D"),
     "xla": Line("XLA (dense)", _INK, "v"),
 }
+_BARS = (("Forward", "#228be6"), ("Training", "#e8590c"))
 _STYLE = {
     **dict.fromkeys(("text.color", "axes.edgecolor", "xtick.color", "ytick.color", "axes.labelcolor"), _INK),
     "font.size": 10,
@@ -57,9 +59,7 @@ def lengths_in(run: Record, suite: str = "lengths") -> list[Record]:
 
 
 def suite_to_draw(run: Record) -> str | None:
-    return next(
-        (name for name in ("lengths", "sweep") if speeds(lengths_in(run, name), OURS, "forward")), None
-    )
+    return next((name for name in _DRAWINGS if speeds(lengths_in(run, name), OURS, "forward")), None)
 
 
 def speeds(records: list[Record], contender: str, pass_name: str, name: str = "tflops") -> Points:
@@ -82,10 +82,11 @@ def draw(run: Record, suite: str, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     with matplotlib.style.context(["default", _STYLE]):
-        canvas = Figure(figsize=(10, 3.7 if suite == "lengths" else 5.6), layout="constrained")
-        shapes = (_draw_lengths if suite == "lengths" else _draw_sweep)(canvas, lengths_in(run, suite))
-        lines = canvas.axes[0].lines
-        canvas.legend(handles=lines, loc="outside upper center", ncols=len(_LINES), frameon=False)
+        draw_panels, height = _DRAWINGS[suite]
+        canvas = Figure(figsize=(10, height), layout="constrained")
+        shapes = draw_panels(canvas, lengths_in(run, suite))
+        handles, _ = canvas.axes[0].get_legend_handles_labels()
+        canvas.legend(handles=handles, loc="outside upper center", ncols=len(_LINES), frameon=False)
         canvas.supxlabel(f"{shapes}\n{_machine(run['environment'])}", fontsize=9)
         canvas.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
 
@@ -123,6 +124,35 @@ def _draw_sweep(canvas: Any, records: list[Record]) -> str:
     case = records[0]["case"]
     tokens = case["batch"] * case["length"]
     return f"Full attention in {case['dtype']}, {case['heads']} heads, about {tokens:,} tokens a batch."
+
+
+def _draw_real(canvas: Any, records: list[Record]) -> str:
+    """A bar for each pass of each case that jax.nn gets right: our speed over that of its faster path."""
+    gains = {
+        real.TITLES.get(r["case"]["name"], r["case"]["name"]): gain
+        for r in records
+        if any(gain := real.gains_over_jax_nn(r))
+    }
+    columns, count = canvas.subplots(1, 2, sharex=True), -(-len(gains) // 2)
+    for axes, own in zip(columns, ([*gains][:count], [*gains][count:]), strict=True):
+        for number, (label, color) in enumerate(_BARS):
+            bars = {
+                row + 0.38 * number - 0.19: gains[x][number] for row, x in enumerate(own) if gains[x][number]
+            }
+            drawn = axes.barh([*bars], [x - 1 for x in bars.values()], 0.34, left=1, color=color, label=label)
+            axes.bar_label(drawn, [f"{x:.{1 + (x < 2)}f}×" for x in bars.values()], padding=3, fontsize=8)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.set_yticks(range(len(own)), own)
+        axes.set_ylim(count - 0.5, -0.5)
+        axes.grid(axis="y", visible=False)
+        axes.grid(axis="x")
+    every = [x for pair in gains.values() for x in pair if x]
+    columns[0].set_xlim(min([1, *every]), 1.5 * max([1, *every]))
+    return "Speed over that of jax.nn.dot_product_attention on its faster right path, cuDNN or dense."
+
+
+_DRAWINGS = {"lengths": (_draw_lengths, 3.7), "sweep": (_draw_sweep, 5.6), "real": (_draw_real, 4.8)}
 
 
 def _logarithmic(axes: Any) -> None:

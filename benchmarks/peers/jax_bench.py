@@ -29,6 +29,7 @@ _PACKAGES = (
     "triton",
     "jax-triton",
 )
+_STRETCHES = 15
 
 
 class Bench:
@@ -50,6 +51,7 @@ class Bench:
     def environment(self) -> dict[str, str]:
         clock = KERNEL_CLOCK if self._clock is timing.kernel_times else "wall time"
         found = {"device": jax.devices()[0].device_kind, "clock": clock, "python": platform.python_version()}
+        found |= {"sustained clock": "wall time"} if self._case.sustained else {}
         for package in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 found[package] = importlib.metadata.version(package)
@@ -84,6 +86,19 @@ class Bench:
 
     def time(self, contender: str, pass_name: str, calls: int) -> list[timing.Timing]:
         return self._clock(self._programs[contender, pass_name], self._inputs, calls)
+
+    def sustain(self, contender: str, pass_name: str) -> list[timing.Timing]:
+        """The mean time of a call in each of several stretches. The device always has the next waiting."""
+        run, timings = functools.partial(self._programs[contender, pass_name], self._inputs), []
+        running = run()
+        for _ in range(_STRETCHES):
+            start, calls = time.perf_counter(), 0
+            while not calls or time.perf_counter() < start + self._case.sustained / _STRETCHES:
+                running, earlier, calls = run(), running, calls + 1
+                jax.block_until_ready(earlier)
+            timings.append({"call": 1e3 * (time.perf_counter() - start) / calls})
+        jax.block_until_ready(running)
+        return timings
 
     def ping(self) -> None:
         """Raises if a fault in a kernel has left the device unusable."""

@@ -1,1 +1,1 @@
-"""What is measured: the cases of each suite, and the suites that have a bench of their own."""
+"""What is measured: the cases of each suite, and its table."""

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from benchmarks import cases
-from benchmarks.worker import Worker
+from benchmarks.benches.worker import Worker
 from pallas_flash.tools.workers import WorkerError
 
 Record = dict[str, Any]
@@ -18,7 +18,7 @@ def run(device: str) -> tuple[Record, dict[str, str]]:
     """Returns the suite's record, and the environment."""
     case = CASE if device == "gpu" else _SMALL_CASE
     record: Record = {"shape": case.describe(), "status": "ok", "reason": "", "errors": {}}
-    with Worker("benchmarks.suites.accuracy_bench", case, device) as worker:
+    with Worker("benchmarks.benches.accuracy_bench", case, device) as worker:
         try:
             return record | {"errors": worker.call("measure", timeout=_SECONDS)}, worker.call(
                 "environment", timeout=_SECONDS

@@ -27,6 +27,7 @@ def shrink(case: Case) -> Case:
         kv_heads=heads if case.kv_heads == case.heads else heads // 2,
         window=case.window // 32,
         documents=documents,
+        sustained=case.sustained / 100,
     )
 
 
@@ -105,6 +106,7 @@ SUITES: dict[str, list[Case]] = {
         _model("window", "cudnn", "fa3", "tokamax", "xla", window=1024),
         Case(name="vit", batch=256, length=197, heads=12, head_dim=64, peers=_WITHOUT_FEATURES),
     ],
+    "sustained": [_model("sustained", "cudnn", "fa3", sustained=30.0)],
     "real": real.CASES,
     "sweep": real.SWEEP,
     "off-grid": [

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks import cases
-from benchmarks.worker import Worker
+from benchmarks.benches.worker import Worker
 from pallas_flash.tools.workers import WorkerError
 
 Record = dict[str, Any]
 
 PEERS = ("cudnn", "fa3", "flashinfer")
 ALLOCATOR_CALLS = ("reserve", "free")  # These are timed on the host.
-_ALLOCATOR_BENCH, _FLASHINFER_BENCH = "benchmarks.suites.allocator_bench", "benchmarks.peers.flashinfer_bench"
+_ALLOCATOR_BENCH, _FLASHINFER_BENCH = (
+    "benchmarks.benches.allocator_bench",
+    "benchmarks.peers.flashinfer_bench",
+)
 _COMPILE_SECONDS, _NVCC_SECONDS = 120, 1200
 # Calls go round this many bytes of caches, and at least two caches, so that L2 serves none of them.
 _ROTATED_BYTES, _MOST_CACHES = 256 * 2**20, 16
@@ -240,7 +243,7 @@ def run(
     jobs: int,
     repeats: int,
     timeout: float,
-    module: str = "benchmarks.suites.decode_bench",
+    module: str = "benchmarks.benches.decode_bench",
 ) -> tuple[list[Record], dict[str, str]]:
     """Compiles side by side and times one at a time. Returns a record for each entry, and the environment."""
     on_host = [entry for entry in chosen if entry.call in ALLOCATOR_CALLS]

@@ -72,6 +72,32 @@ CASES = [
     _serving("serving-head-64", 32, 1, 8192, heads=64, kv_heads=8, head_dim=64),
 ]
 
+# Of the cases that jax.nn can run, in the picture.
+TITLES = {
+    "short-bert-128": "BERT, 128 tokens",
+    "short-bert-512": "BERT, 512 tokens",
+    "short-vit": "ViT",
+    "short-dit": "DiT",
+    "short-swin": "Swin, trained bias",
+    "short-time-axis": "Video, time axis",
+    "short-text": "Cross-attention to text",
+    "short-perceiver": "Perceiver",
+    "short-triangle": "Triangle attention",
+    "short-bias": "Trained bias, 2k",
+    "short-window": "Window of 128",
+    "short-documents": "Short packed documents",
+    "short-chunk": "Chunk over 128k",
+    "derivative-t5": "T5, trained table",
+    "derivative-jvp-1k": "jax.jvp, 1k",
+    "derivative-jvp-8k": "jax.jvp, 8k",
+    "wide-gemma": "Gemma, head size 256",
+    "wide-512": "Head size 512",
+    "wide-autoencoder": "Image autoencoder",
+    "sparse-is-causal": "Causal, 32k",
+    "serving-guesses": "Eight guessed tokens",
+    "serving-head-64": "Decoding, head size 64",
+}
+
 _SWEEP_TOKENS, _SWEEP_HEADS = 32768, 8
 SWEEP = [
     _case(f"sweep-h{size}-{length}", _SWEEP_TOKENS // length, length, _SWEEP_HEADS, size)
@@ -92,6 +118,12 @@ def limit(case: Case, pass_name: str, card: Card) -> float:
     moved = elements * np.dtype(case.dtype).itemsize * (3 if is_training or case.tangent else 1)
     exponentials = case.batch * case.heads * case.visible_pairs() * (1 + is_training)
     return 1e3 * max(case.flops(pass_name) / card.flops, exponentials / card.exponentials, moved / card.bytes)
+
+
+def gains_over_jax_nn(record: Record) -> list[float | None]:
+    """For each pass, our speed over that of its faster path."""
+    each = ([gain for peer in JAX_NN if (gain := ratio(record, peer, name))] for name in PASSES)
+    return [min(gains, default=None) for gains in each]
 
 
 def rows(records: list[Record], device: str) -> Rows:

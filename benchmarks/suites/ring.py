@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from benchmarks import cases
-from benchmarks.worker import Worker
+from benchmarks.benches.worker import Worker
 from pallas_flash.tools.workers import WorkerError
 
 Record = dict[str, Any]
@@ -21,7 +21,7 @@ class Trial:
     def __init__(self, device: str) -> None:
         case = CASE if device == "gpu" else _SMALL_CASE
         self._record: Record = {"case": dataclasses.asdict(case), "status": "ok", "reason": "", "passes": {}}
-        self._worker = Worker("benchmarks.suites.ring_bench", case, device)
+        self._worker = Worker("benchmarks.benches.ring_bench", case, device)
         self._environment: dict[str, str] = {}
 
     def prepare(self) -> None:

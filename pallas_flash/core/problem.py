@@ -18,7 +18,7 @@ from pallas_flash.core.features.functions import functions_in
 from pallas_flash.core.features.masks import Mask
 from pallas_flash.core.features.scores import Factor, ScoreFeature, ScoreFunction, Scores
 from pallas_flash.core.numerics.fp8 import Quantization
-from pallas_flash.core.operands import Capture, Shape, pytree, static, with_leaves
+from pallas_flash.core.operands import Capture, Shape, map_operands, pytree, static, with_leaves
 from pallas_flash.core.sparse.chosen import ChosenBlocks
 from pallas_flash.core.tile import Index, Tile
 
@@ -70,7 +70,8 @@ class Rules:
         return self.band.is_open and not self.masks
 
     @property
-    def has_mask_mod(self) -> bool:
+    def computes_on_positions(self) -> bool:
+        """Whether a mask does arithmetic of its own on them, such as dividing."""
         return bool(functions_in(self.masks))
 
     @property
@@ -105,6 +106,15 @@ class Rules:
     def with_operands(self, changed: Mapping[int, Array]) -> "Rules":
         """Replaces leaves of the score features, by position."""
         return dataclasses.replace(self, features=with_leaves(self.features, changed))
+
+    def map_read_by_tiles(self, function: Callable[[Any], Any]) -> "Rules":
+        """Applies a function to every operand that a tile or its rows read."""
+        fields = {name: getattr(self, name) for name in ("masks", "features", "dropout", "sinks")}
+        return dataclasses.replace(self, **map_operands(function, fields))
+
+    def map_read_by_rows(self, function: Callable[[Any], Any]) -> "Rules":
+        """The same for those that the end of the softmax reads."""
+        return self if self.sinks is None else dataclasses.replace(self, sinks=function(self.sinks))
 
     def scores(self, products: Array, tile: Tile) -> Scores:
         """Applies the score features."""

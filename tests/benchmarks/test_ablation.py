@@ -6,9 +6,10 @@ import re
 import jax
 import pytest
 
+from benchmarks.benches import ablation_bench
 from benchmarks.inputs import make_inputs
 from benchmarks.peers import contenders
-from benchmarks.suites import ablation_bench, catalogue
+from benchmarks.suites import catalogue
 from benchmarks.suites.ablation import VARIANTS
 from pallas_flash.backends.gpu import hopper
 from tests.support.absent_gpu import compile_for_h100

@@ -14,10 +14,10 @@ import pytest
 
 from benchmarks import cases, contest, figures, schedule
 from benchmarks.__main__ import main
+from benchmarks.benches.worker import Worker
 from benchmarks.cases import OURS, Case
 from benchmarks.peers import contenders, jax_bench
 from benchmarks.suites import catalogue
-from benchmarks.worker import Worker
 from pallas_flash.tools import timing
 from pallas_flash.tools.workers import WorkerError
 
@@ -232,6 +232,17 @@ def test_a_run_on_the_cpu_prints_a_table_and_writes_json(tmp_path, capsys):
     assert "vs xla" in table and "cudnn refused: needs a GPU (mine)" in table
     assert main(["--show", str(path)]) == 0
     assert capsys.readouterr().out == table
+
+
+@pytest.mark.slow
+def test_a_sustained_case_trains_for_that_long_and_is_checked(tmp_path):
+    path, shape = tmp_path / "run.json", "length=48,heads=2,head_dim=16,dtype=float32,sustained=0.6"
+    assert main(["--device", "cpu", "--shape", shape, "--peers", "xla", "--json", str(path)]) == 0
+    run = json.loads(path.read_text())
+    assert run["environment"]["sustained clock"] == "wall time"
+    for passes in run["records"][0]["results"].values():
+        assert passes.keys() == {"train"} and passes["train"]["status"] == "ok"
+        assert len(passes["train"]["samples"]) == 15 and passes["train"]["errors"]["query"] < 4e-3
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pathlib
 
 import jax
 import numpy as np
@@ -87,6 +88,22 @@ def test_the_table_takes_the_faster_right_path_and_shows_a_fallback(device, limi
     text = report.render(run_of("real", [CASES["short-swin"]], device))
     row = f"short-swin 1 200 / 1000 400 / - 800 / 500 0.50 / 2.00 {limits} - 75% / 0%"
     assert row in [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_the_gain_over_jax_nn_is_over_its_faster_right_path():
+    [record] = run_of("real", [CASES["short-swin"]])["records"]
+    assert real.gains_over_jax_nn(record) == pytest.approx([2, 0.5])
+    assert real.TITLES.keys() == {case.name for case in real.CASES if case.peers == real.JAX_NN}
+
+
+@pytest.mark.slow
+def test_the_real_cases_of_several_runs_are_drawn_together(tmp_path):
+    pytest.importorskip("matplotlib")
+    paths = [str(tmp_path / name) for name in ("short-swin", "wide-512")]
+    for path in map(pathlib.Path, paths):
+        path.write_text(json.dumps(run_of("real", [CASES[path.name]])))
+    assert main(["--show", *paths, "--plot", str(tmp_path / "real.svg")]) == 0
+    assert all(x in (tmp_path / "real.svg").read_text() for x in ("Swin", "Head size 512", H100))
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.benches import step_bench, transformer
 from benchmarks.cases import OURS
 from benchmarks.peers import contenders
-from benchmarks.suites import step_bench, transformer
 from benchmarks.suites.step import StepCase
 
 CASE = StepCase(length=64, heads=4, kv_heads=2, head_dim=16, causal=True, depth=2)

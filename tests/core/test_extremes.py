@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import pallas_flash
-from tests.backends import test_compile
+from tests.backends.compiled import test_compile
 from tests.support import ptxas
 from tests.support.backends import ampere_on_hopper, hardware_only
 from tests.support.harness import on_cpu

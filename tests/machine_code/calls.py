@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_flash
-from tests.backends import test_compile_training
-from tests.backends.ampere_process import Training
-from tests.backends.test_compile import CAPPED, CAUSAL, FEATURES, LENGTH, TABLE_CASES, array, inputs
+from tests.backends.compiled import test_compile_training
+from tests.backends.compiled.ampere_process import Training
+from tests.backends.compiled.test_compile import CAPPED, CAUSAL, FEATURES, LENGTH, TABLE_CASES, array, inputs
 
 E4M3 = jnp.float8_e4m3fn
 

@@ -7,7 +7,7 @@ import types
 import jax
 import pytest
 
-from tests.backends import test_compile
+from tests.backends.compiled import test_compile
 from tests.machine_code import __main__ as command
 from tests.machine_code import compiling, record
 from tests.machine_code.calls import CALLS

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pallas_flash
-from tests.backends import test_compile
+from tests.backends.compiled import test_compile
 from tests.support.absent_gpu import absent_gpus
 from tests.support.backends import also_interpreted
 from tests.support.harness import on_cpu

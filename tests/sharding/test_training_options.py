@@ -6,7 +6,7 @@ import pytest
 from jax import P
 
 from pallas_flash import dot_product_attention
-from tests.api.test_precise_backward import with_means
+from tests.api.options.test_precise_backward import with_means
 from tests.sharding.sharded import PORTABLE, over_sequence
 from tests.sharding.test_sharding import assert_close, inputs
 from tests.support.host_devices import make_mesh, on_eight_devices

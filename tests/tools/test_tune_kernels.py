@@ -17,7 +17,7 @@ from pallas_flash.tools.tune import accuracy, shapes
 from pallas_flash.tools.tune.bench import Bench
 from pallas_flash.tools.tune.inputs import Inputs
 from pallas_flash.tools.tune.subjects import SUBJECTS
-from tests.backends import test_compile
+from tests.backends.compiled import test_compile
 from tests.support.absent_gpu import compile_for_h100
 from tests.support.backends import ampere_on_hopper, kernels_only
 

@@ -15,8 +15,8 @@ from pallas_flash import Config, FallbackWarning, dot_product_attention, explain
 from pallas_flash.backends.gpu.blackwell import atomics, halves
 from pallas_flash.backends.gpu.ptx.launch import launch
 from pallas_flash.dispatch.tuning import checked, file
-from tests.backends import test_compile
-from tests.backends.test_compile import inputs, slow
+from tests.backends.compiled import test_compile
+from tests.backends.compiled.test_compile import inputs, slow
 from tests.core.test_softmax import climbs, jumps, nearly_jumps, rising
 from tests.dispatch.test_tuning_file import GOLDEN
 from tests.support import backends, harness

@@ -11,10 +11,10 @@ import pytest
 
 import pallas_flash
 from pallas_flash.backends.gpu.blackwell import configs
-from tests.backends import test_compile
-from tests.backends.ampere_process import Training
-from tests.backends.test_compile import FEATURES, LENGTH, SPILL_BUDGET, inputs, slow
-from tests.backends.test_compile_ampere import compiler  # noqa: F401 (a fixture)
+from tests.backends.compiled import test_compile
+from tests.backends.compiled.ampere_process import Training
+from tests.backends.compiled.test_compile import FEATURES, LENGTH, SPILL_BUDGET, inputs, slow
+from tests.backends.compiled.test_compile_ampere import compiler  # noqa: F401 (a fixture)
 from tests.support.absent_gpu import CARDS, absent_gpus, compile_for
 
 pytestmark = test_compile.pytestmark

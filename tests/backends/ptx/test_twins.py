@@ -11,7 +11,7 @@ import pytest
 
 from pallas_flash.backends import gpu
 from pallas_flash.backends.gpu.ptx.assembly import nothing, with_twin
-from tests.backends import test_compile
+from tests.backends.compiled import test_compile
 from tests.backends.ptx import backend_kernels, kernels
 from tests.support.absent_gpu import compile_for_h100
 from tests.support.backends import BACKENDS
@@ -23,7 +23,7 @@ _RAGGED = "tests.cache.test_ragged"
 # The twins that no tiny kernel here uses, under the GPU test that runs their instructions.
 TESTED_ELSEWHERE = {
     "tests.api.test_conformance.test_deterministic_backward": ["ampere.grid.run"],
-    "tests.api.test_precise_backward.test_d_query_is_accurate": ["common.tile.sum_of_16_bits"],
+    "tests.api.options.test_precise_backward.test_d_query_is_accurate": ["common.tile.sum_of_16_bits"],
     "tests.backends.test_wide.test_heads_above_256": ["ptx.sums.put", "ptx.sums.take"],
     "tests.core.test_captures.test_gradients": [
         "common.user_functions.scatter.add_floats",

@@ -291,7 +291,7 @@ class _Block:
         assert self.result is not None
         rows, heads = RegisterRows(), pl.ds(self.first_head, self.packing.group_size)
         tile = PackedTile(self.tile, 0, 8, (False, True), packing=self.packing, first_head=self.first_head)
-        normaliser, statistics = OnlineSoftmax(rows, rules.unbounded).finish(running, tile.with_sinks(rules))
+        normaliser, statistics = OnlineSoftmax(rows, rules.unbounded).finish(running, tile.for_rows(rules))
         target: Ref = self.result.output.at[sequence, 0, heads]
         direct.store(output * rows.spread(normaliser, output), target, 0, 0, row_stride=target.shape[-1])
         for values, ref in zip(*map(jax.tree.leaves, (statistics, self.result.statistics)), strict=True):

@@ -16,7 +16,6 @@ from pallas_flash.backends.gpu.common.operands import Plane
 from pallas_flash.backends.gpu.common.tile import RegisterRows, RegisterTile
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS, Ref, lane_index, ptx, warp_index, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import WARPS
-from pallas_flash.core.operands import map_operands
 from pallas_flash.core.problem import Rules
 from pallas_flash.core.tile import Index, Positions
 
@@ -115,11 +114,14 @@ class PackedTile(RegisterTile):
         tokens, _ = self.packing.unpack(self.query_start, rows)
         return Positions(0, tokens), Positions(self.key_start, columns + (rows >> 4) * self.num_columns)
 
-    def with_sinks(self, rules: Rules) -> Rules:
-        """Gives the rules a sink for each of this tile's rows."""
-        sinks: Any = self.read(rules.sinks)
-        has_rows = sinks is not None and sinks.ndim
-        return dataclasses.replace(rules, sinks=RegisterRows().max(sinks) if has_rows else sinks)
+    def for_rows(self, rules: Rules) -> Rules:
+        """For the end of the softmax: what the rules have for each head, they get for each of these rows."""
+
+        def by_row(operand: Any) -> Array:
+            values = self.read(operand)
+            return RegisterRows().max(values) if values.ndim else values
+
+        return rules.map_read_by_rows(by_row)
 
     def _take(self, plane: Plane) -> Array:
         (_, heads), (queries, keys) = self.unpack(), self.positions()
@@ -130,9 +132,7 @@ class PackedTile(RegisterTile):
 
 def keep_heads(rules: Rules) -> Rules:
     """Hides the head axis from `operands.select` in what a tile reads: its rows differ in their head."""
-    fields = {name: getattr(rules, name) for name in ("masks", "features", "dropout", "sinks")}
-    hidden = map_operands(lambda x: x[..., None, :, :, :] if x.shape[-3] > 1 else x, fields)
-    return dataclasses.replace(rules, **hidden)
+    return rules.map_read_by_tiles(lambda x: x[..., None, :, :, :] if x.shape[-3] > 1 else x)
 
 
 def _across_twin(reduce: Callable[..., Array]) -> Callable[[Array, Array], Array]:

@@ -167,7 +167,7 @@ class PagedKernel(ForwardKernel[Any, Any]):
         self, softmax: OnlineSoftmax, running: Running, work: Any, part: Index
     ) -> tuple[Array, Finished]:
         """Also returns the factor on each row's output. A part of several leaves that to the merge."""
-        normaliser, statistics = softmax.finish(running, self.tile(work, part, 0, 8).with_sinks(work.rules))
+        normaliser, statistics = softmax.finish(running, self.tile(work, part, 0, 8).for_rows(work.rules))
         if self.division.num_slots:
             normaliser = jnp.where(work.job.share.parts > 1, 1.0, normaliser)
         return normaliser, Finished(statistics, Running(running.maximum, softmax.rows.sum(running.total)))

@@ -53,7 +53,7 @@ class Own(NamedTuple):
 
 
 def run(start: Callable[[Inputs, Outputs], Outputs], given: Given, tiles: Tiles, schedule: Schedule) -> Any:
-    """`start` launches the kernel. Returns the output's tangent, and r without the share of the sinks."""
+    """`start` launches the kernel. Returns the output's tangent, and the keys' share of r."""
     problem, tangents, gains, terms, output = given
     query, key, value = map(flat_batch, (problem.query, problem.key, problem.value))
     lists = plan.list_rows(problem, tiles.block_q, tiles.block_kv) if problem.rules.masks else None
@@ -148,8 +148,8 @@ class TangentKernel[Scratch, T: Tiles](ForwardKernel[Scratch, T]):
         self.store_statistics(work, part, total)
         tile, summed = self._rows(work, part, self.value_size), sums.output
         r = _ROWS.spread(total, summed)
-        if (of_sinks := self.inputs.own.terms.delta) is not None:
-            r += tile.read(self.select(of_sinks, work.batch, work.head))
+        if (rest := self.inputs.own.terms.delta) is not None:
+            r += tile.read(self.select(rest, work.batch, work.head))
         if sums.descale is not None:
             summed *= _ROWS.spread(sums.descale, summed)
         saved = (self._read(ref, work, tile) for ref in _present(*self.inputs.own.output))

@@ -298,7 +298,7 @@ class BackwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         query_start, key_start = block * self.tiles.block_q + first_query, keys.key_start + first_key
         is_covered = band.covers(query_start, query_start + count, key_start, key_start + TILE_ROWS)
         overhangs = band.overhangs(self.tiles.block_q, self.tiles.block_kv)
-        tile = RegisterTile(query_start, key_start, count, overhangs, True, rules.has_mask_mod)
+        tile = RegisterTile(query_start, key_start, count, overhangs, True, rules.computes_on_positions)
         return tile, lambda arrays: rules.hide(arrays, 0.0, tile, ~is_covered | is_listed_partial, overhangs)
 
     def score_gradient(

@@ -193,7 +193,11 @@ class ForwardKernel[Scratch, T: Tiles](Kernel[Scratch, T]):
         overhangs = band.overhangs(self.tiles.block_q, self.tiles.block_kv)
         overhangs = overhangs[0], overhangs[1] or self.follows_window
         tile = RegisterTile(
-            query_start, key_start, self.tiles.block_kv, overhangs, shows_bits=work.rules.has_mask_mod
+            query_start,
+            key_start,
+            self.tiles.block_kv,
+            overhangs,
+            shows_bits=work.rules.computes_on_positions,
         )
         return tile, ~is_covered | is_listed_partial
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_flash
-from tests.backends import test_compile
-from tests.backends.test_compile import array
+from tests.backends.compiled import test_compile
+from tests.backends.compiled.test_compile import array
 from tests.support.absent_gpu import lower_for
 
 pytestmark = test_compile.pytestmark

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_flash
-from tests.backends import test_compile
-from tests.backends.ampere_process import Training
-from tests.backends.test_compile import CAPPED, CAUSAL, FEATURES, LENGTH, SPILL_BUDGET, array, inputs
+from tests.backends.compiled import test_compile
+from tests.backends.compiled.ampere_process import Training
+from tests.backends.compiled.test_compile import CAPPED, CAUSAL, FEATURES, LENGTH, SPILL_BUDGET, array, inputs
 from tests.core.test_captures import gated, swin, t5
 from tests.support.absent_gpu import compile_for_h100
 

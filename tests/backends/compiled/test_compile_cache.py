@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from pallas_flash import Rotary, cached_attention, scan_layers
-from tests.backends import test_compile
+from tests.backends.compiled import test_compile
 from tests.cache import test_cache, test_ragged
 from tests.cache.test_cache import FEATURES, FUNCTIONS, TABLES
 from tests.support.absent_gpu import absent_h100s, compile_for_h100

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from benchmarks.benches import transformer
 from benchmarks.peers import contenders, jax_bench
-from benchmarks.suites import transformer
 from benchmarks.suites.step import StepCase
 from pallas_flash.tools import timing
 

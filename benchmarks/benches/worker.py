@@ -2,7 +2,7 @@
 
 import functools
 
-from benchmarks import serving
+from benchmarks.benches import loading
 from benchmarks.cases import Case
 from pallas_flash.tools import workers
 from pallas_flash.tools.workers import WorkerError
@@ -22,7 +22,7 @@ class Worker(workers.Worker):
         }
         if case.may_be_portable:  # Or each worker of a wave would keep the autotuner's gigabytes.
             environment["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
-        super().__init__(functools.partial(serving.make_bench, module, case), serving.describe, environment)
+        super().__init__(functools.partial(loading.make_bench, module, case), loading.describe, environment)
 
     def is_usable(self, timeout: float) -> bool:
         try:

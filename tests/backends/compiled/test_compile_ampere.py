@@ -8,9 +8,9 @@ import pytest
 
 import pallas_flash
 from pallas_flash.backends.gpu.ampere import configs
-from tests.backends import ampere_process, test_compile
-from tests.backends.ampere_process import CALLS, DECODING, ROWS, VARIANTS
-from tests.backends.test_compile import SPILL_BUDGET, inputs
+from tests.backends.compiled import ampere_process, test_compile
+from tests.backends.compiled.ampere_process import CALLS, DECODING, ROWS, VARIANTS
+from tests.backends.compiled.test_compile import SPILL_BUDGET, inputs
 from tests.support.absent_gpu import CARDS, absent_gpus
 
 pytestmark = test_compile.pytestmark

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_flash
-from tests.backends.test_compile import FEATURES, LENGTH, array, inputs
+from tests.backends.compiled.test_compile import FEATURES, LENGTH, array, inputs
 from tests.support.absent_gpu import compile_for
 
 
