@@ -11,6 +11,7 @@ from jax import lax
 import pallas_flash
 from tests.backends.compiled import test_compile
 from tests.support import ptxas
+from tests.support.absent_gpu import absent_h100s
 from tests.support.backends import ampere_on_hopper, hardware_only
 from tests.support.harness import on_cpu
 
@@ -67,6 +68,17 @@ class TestCompiled:
         x, offset = test_compile.array(1, LENGTH, 1, 64), test_compile.array(1, dtype=jnp.int32)
         ptx = ptxas.all_ptx(functools.partial(attend, implementation, MASKS[name]), x, TABLE, offset)
         assert ptx.count(".entry") > 10 and ptxas.lost_negations(ptx) == []
+
+    @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+    @pytest.mark.slow
+    def test_the_guard_compiles_on_a_mesh(self, kind):
+        mesh = jax.sharding.Mesh(np.reshape(absent_h100s(4), (2, 2)), ("a", "b"), axis_types=(kind,) * 2)
+        x = jax.ShapeDtypeStruct(
+            (2, 512, 1, 64), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P("a", "b"))
+        )
+        table = jax.ShapeDtypeStruct((512,), jnp.int32, sharding=jax.NamedSharding(mesh, jax.P()))
+        loss = lambda x, table: attend("hopper", square, x, table, 0).sum(dtype=jnp.float32)
+        assert "flash_backward" in jax.jit(jax.grad(loss)).lower(x, table).compile().as_text()
 
 
 @hardware_only

@@ -144,6 +144,7 @@ CACHE = KVCache(
     ("options", "error", "message"),
     [
         ({"key": QUERY}, ValueError, "key and value must be None with a cache"),
+        ({"cache": None}, TypeError, "key must be"),
         ({"cache": {}}, TypeError, "cache must be a KVCache or a PagedKVCache"),
         ({"cache": CACHE.replace(lengths=np.zeros(2, int))}, ValueError, "cache.lengths must be those of a"),
         ({"cache": jax.eval_shape(lambda: CACHE)}, ValueError, "needs the values of all arrays of cache"),

@@ -47,7 +47,8 @@ def tune(
         quiet: Whether to leave out the progress bar and the table of candidates.
 
     Returns:
-        The winners, fit for `config=`. The fields of a pass are None where the built-in choice won.
+        The winners, which without a cache are fit for `config=`. The fields of a pass are None where the
+        built-in choice won.
 
     Raises:
         OSError: If the tuning file cannot be written.
@@ -55,7 +56,8 @@ def tune(
         RuntimeError: If no candidate of a pass gives the right result.
     """
     passes, quiet = _checked_passes(passes), checks.as_flag("quiet", quiet)
-    options |= {name: x for name, x in (("bias", bias), ("mask", mask)) if x is not None}
+    optional = {"bias": bias, "mask": mask, "cache": options.pop("cache", None)}
+    options |= {name: x for name, x in optional.items() if x is not None}
     inputs = Inputs(query=query, key=key, value=value, **options)
     names = searches_for(
         passes, has_cache="cache" in options, forward_mode=options.get("forward_mode") is True
