@@ -39,7 +39,9 @@ def sparse(name, size, most, leading=(1, 2), **options):
 
 
 @ampere_on_hopper("few-of-many", "in-order", "odd-blocks", "causal-64", "head-320")
-@quick(hopper=["few-of-many"], ampere=["odd-blocks"], xla=["few-of-many", "odd-blocks", "tokens"])
+@quick(
+    hopper=["few-of-many", "one-index"], ampere=["odd-blocks"], xla=["few-of-many", "odd-blocks", "tokens"]
+)
 @also_interpreted
 @pytest.mark.parametrize(
     ("case", "indices", "size"),
@@ -53,6 +55,8 @@ def sparse(name, size, most, leading=(1, 2), **options):
         sparse("tokens", (1, 8), 5, T=70, S=130, dtype=jnp.float32),
         sparse("short", (16, 16), 2, T=40, bias=normal("1NTS"), wrt=["bias"]),
         sparse("one-query", (1, 128), 2, T=1, S=1500, dropout_rate=0.2, dropout_rng=random_key()),
+        sparse("one-index", (128, 64), 1, T=100, S=200),  # Which a kernel holds as a scalar.
+        sparse("one-index-of-small-blocks", (128, 2), 1, T=70, S=6),
         sparse("head-256", (128, 64), 2, T=300, S=600, H=256),
         sparse("head-320", (64, 128), 1, (1, 1), T=200, S=600, N=1, H=320),
     ],

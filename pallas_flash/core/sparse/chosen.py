@@ -26,6 +26,7 @@ class ChosenBlocks(Mask):
     indices: Array
     coordinates: Coordinates  # Only for the start of a device's own queries.
     cell: tuple[int, int] = static()
+    rows: int = static()
     most: int = static()
     argument = "block_mask"
 
@@ -40,11 +41,7 @@ class ChosenBlocks(Mask):
         each = zip(lengths, given.block_size, spans_all, strict=True)
         queries, keys = (max(length if is_all else min(size, length), 1) for length, size, is_all in each)
         flat = indices.reshape(*indices.shape[:-2], 1, math.prod(indices.shape[-2:]))
-        yield cls(flat, Coordinates(None, None, None), (queries, keys), indices.shape[-1])
-
-    @property
-    def rows(self) -> int:
-        return self.indices.shape[-1] // self.most
+        yield cls(flat, Coordinates(None, None, None), (queries, keys), *indices.shape[-2:])
 
     def on(self, tile: Tile) -> Array:
         start = tile.read(self.coordinates.query_offset)
