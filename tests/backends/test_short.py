@@ -46,7 +46,7 @@ def each(*values):
     return np.resize(int32(*values), 5)
 
 
-@quick(hopper=["shared-bias"])
+@quick(hopper=["shared-bias", "scalars-on-one-token"])
 @kernels_only
 @over(
     Case(
@@ -82,6 +82,15 @@ def each(*values):
         logits_soft_cap=5.0,
         scale=np.float32(0.2),
         wrt=["alibi_slopes", "sinks", "scale"],
+    ),
+    Case(
+        "scalars-on-one-token",
+        B=3,
+        T=1,
+        logits_soft_cap=np.array(2, np.float32),
+        bias=normal("1NTS"),
+        return_residual=True,
+        wrt=["bias"],
     ),
     Case("dropout", B=3, T=16, N=3, dropout_rate=0.3, dropout_rng=random_key(), segment_ids=documents(3)),
     Case(

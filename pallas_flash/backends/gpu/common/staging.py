@@ -22,6 +22,8 @@ from pallas_flash.core.tile import Index
 
 def per_score(problem: Problem) -> dict[int, Array]:
     """Such operands, by their place among the leaves of the score features."""
+    if problem.score_shape[-2:] == (1, 1):  # Every scalar would pass for one.
+        return {}
     leaves = enumerate(jax.tree.leaves(problem.rules.features, is_leaf=is_capture))
     return {n: x for n, x in leaves if not is_capture(x) and x.shape[-2:] == problem.score_shape[-2:]}
 
