@@ -9,7 +9,7 @@ import pytest
 from jax.tree_util import Partial
 
 import pallas_flash
-from pallas_flash.backends.gpu.common.user_functions import distances
+from pallas_flash.backends.gpu.common.user_functions import captures, distances
 from pallas_flash.core.features.functions import trace_function
 from tests.core.test_functions import alibi, relative_position, tempered, token_terms
 from tests.support import harness
@@ -44,6 +44,10 @@ def by_kind(table, kinds, s, b, h, i, j):
     return s + table[kinds[b, i].astype(jnp.int32), kinds[b, j].astype(jnp.int32)]
 
 
+def squashed(gates, s, b, h, i, j):
+    return jax.nn.softplus(s * gates[h, j]) + jax.nn.gelu(s)
+
+
 T5 = Partial(t5, weights((16, 2)))
 CLIPPED = Partial(relative_position, weights((2, 33)))
 KINDS = Recipe(lambda case, rng: rng.integers(0, 3, case.shape("BT")).astype(np.float32))
@@ -63,6 +67,7 @@ KINDS = Recipe(lambda case, rng: rng.integers(0, 3, case.shape("BT")).astype(np.
         "temperature", T=150, logits_soft_cap=4.0, score_mod=Partial(tempered, np.array(0.6, np.float32))
     ),
     learned("gates", B=2, T=100, score_mod=Partial(gated, weights("BNT")), deterministic_backward=True),
+    learned("squashed", T=100, score_mod=Partial(squashed, weights("NS"))),
     learned("low-rank", T=100, score_mod=Partial(low_rank, weights((100, 2)), weights((100, 2)))),
     learned(
         "kinds", B=2, T=130, segment_ids=documents(2), score_mod=Partial(by_kind, weights((3, 3)), KINDS)
@@ -132,6 +137,21 @@ def test_only_lookups_by_the_distance_are_tabulated(function, count):
     types = [jnp.float32, *[jnp.int32] * 4]
     traced = trace_function("score_mod", function, types, jnp.float32, 1, harness.on_cpu)
     assert len(distances.find_values(traced.program.jaxpr)) == count
+
+
+@pytest.mark.parametrize(
+    ("function", "depends_on"),
+    [
+        (lambda s, b, h, i, j: jax.nn.softplus(s * TABLE[j]), "j"),
+        (lambda s, b, h, i, j: jnp.tanh(s) * jnp.exp(TABLE[h]) + jnp.log1p(i * 1.0), "h"),
+        (lambda s, b, h, i, j: jnp.logaddexp(s, TABLE[jnp.abs(i - b)]), "bi"),
+        (lambda s, b, h, i, j: s + TABLE[jnp.tanh(s).astype(jnp.int32)], "s"),
+    ],
+)
+def test_the_place_of_a_read_depends_on_its_index_alone(function, depends_on):
+    types = [jnp.float32, *[jnp.int32] * 4]
+    program = trace_function("score_mod", function, types, jnp.float32, 1, harness.on_cpu).program
+    assert captures._reads(program, 0).by_arguments == [name in depends_on for name in "sbhij"]
 
 
 @ampere_on_hopper()

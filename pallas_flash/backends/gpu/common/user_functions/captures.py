@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import partial_eval
 
 from pallas_flash.backends.gpu.common.user_functions import arithmetic, functions
 from pallas_flash.core.features.functions import Program
@@ -116,5 +115,14 @@ def _reads(program: Program, number: int) -> Reads:
 
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         jaxpr = jax.make_jaxpr(places)(*[jax.ShapeDtypeStruct((), jnp.int32)] * count, *types[count:]).jaxpr
-    _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    used = _reach_outputs(jaxpr)
     return Reads(len(jaxpr.outvars), used[:count], used[count:])
+
+
+def _reach_outputs(jaxpr: Any) -> list[bool]:
+    """For each input. JAX's own `dce_jaxpr` would also keep all that leads to a PTX instruction."""
+    needed = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if needed.intersection(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+    return [id(variable) in needed for variable in jaxpr.invars]
