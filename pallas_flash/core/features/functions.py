@@ -16,13 +16,11 @@ from jax import Array
 from jax.extend import core as jax_core
 from jax.interpreters import partial_eval
 
-from pallas_flash.core import checks
+from pallas_flash.core import checks, unsharded
 from pallas_flash.core.numerics import extremes
 from pallas_flash.core.operands import Capture, pytree, static, with_leaves
 
 type Context = Callable[[], contextlib.AbstractContextManager[Any]]
-
-_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 class Program:
@@ -48,7 +46,7 @@ class Program:
         for derivative in (first, second):
             # A function need not have derivatives. Whoever asks for one gets the error.
             with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-                yield _content(jax.make_jaxpr(derivative)(*self.inputs))
+                yield _content(unsharded.trace(derivative, *self.inputs))
 
     @property
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
@@ -97,7 +95,7 @@ class Program:
 
     def _traced(self, function: Callable[..., Array], inputs: Sequence[Any], num_captures: int) -> "Program":
         with jax.enable_x64(self.has_x64):  # Kernels ask for it while they are traced in 32 bits.
-            traced = jax.make_jaxpr(function)(*inputs)
+            traced = unsharded.trace(function, *inputs)
         return self.with_jaxpr(
             partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)[0], num_captures
         )
@@ -187,13 +185,11 @@ def trace_function(
 
     def run(*values: Array) -> Array:
         known = dict(zip(inputs, values, strict=True))
-        for equation in equations:
-            _replay(equation, known)
-        return jnp.asarray(_look_up(traced.jaxpr.outvars[0], known), result)
+        return jnp.asarray(unsharded.replay(equations, known, traced.jaxpr.outvars)[0], result)
 
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in captures.values()]
-    with in_pass(), jax.sharding.use_abstract_mesh(_NO_MESH):
-        closed = jax.make_jaxpr(run)(*shapes, *scalars)
+    with in_pass():
+        closed = unsharded.trace(run, *shapes, *scalars)
     program = Program(closed.jaxpr, len(captures), getattr(function, "__code__", type(function)))
     batched = tuple(Capture(jnp.expand_dims(x, range(batch_rank))) for x in captures.values())
     return UserFunction(batched, program, name)
@@ -210,39 +206,13 @@ def _hoist(traced: jax_core.ClosedJaxpr) -> tuple[dict[Any, Array], list[jax_cor
 
     for equation in traced.jaxpr.eqns:
         if all(isinstance(v, jax_core.Literal) or is_settled(v) for v in equation.invars):
-            _evaluate(equation, known)
+            values = (v.val if isinstance(v, jax_core.Literal) else known[v] for v in equation.invars)
+            known.update(zip(equation.outvars, unsharded.bind(equation, *values), strict=True))
         else:
             remaining.append(equation)
     used = [*(v for equation in remaining for v in equation.invars), *traced.jaxpr.outvars]
     needed = (v for v in used if not isinstance(v, jax_core.Literal) and v in known)
     return {v: jnp.asarray(known[v]) for v in needed}, remaining
-
-
-def _look_up(variable: Any, known: dict[Any, Any]) -> Any:
-    return variable.val if isinstance(variable, jax_core.Literal) else known[variable]
-
-
-def _replay(equation: jax_core.JaxprEqn, known: dict[Any, Any]) -> None:
-    """Evaluates an equation without what it knows of a mesh, since each device runs the program."""
-    name, values = equation.primitive.name, [_look_up(v, known) for v in equation.invars]
-    if name == "reshard":
-        known.update(zip(equation.outvars, values, strict=True))
-    elif name == "jit" and any(not v.aval.sharding.mesh.empty for v in equation.outvars):  # type: ignore[attr-defined]
-        called = equation.params["jaxpr"]
-        variables = *called.jaxpr.constvars, *called.jaxpr.invars
-        inner = dict(zip(variables, (*called.consts, *values), strict=True))
-        for step in called.jaxpr.eqns:
-            _replay(step, inner)
-        known.update(zip(equation.outvars, (_look_up(v, inner) for v in called.jaxpr.outvars), strict=True))
-    else:
-        shardings = {key: None for key, x in equation.params.items() if isinstance(x, jax.NamedSharding)}
-        _evaluate(equation.replace(params=equation.params | shardings), known)
-
-
-def _evaluate(equation: jax_core.JaxprEqn, known: dict[Any, Any]) -> None:
-    primitive, values = equation.primitive, (_look_up(v, known) for v in equation.invars)
-    results = primitive.bind(*values, **primitive.get_bind_params(equation.params))
-    known.update(zip(equation.outvars, results if primitive.multiple_results else [results], strict=True))
 
 
 def equations_in(jaxpr: Any) -> Iterator[Any]:

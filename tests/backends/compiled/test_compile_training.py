@@ -9,7 +9,8 @@ from tests.backends.compiled import test_compile
 from tests.backends.compiled.ampere_process import Training
 from tests.backends.compiled.test_compile import CAPPED, CAUSAL, FEATURES, LENGTH, SPILL_BUDGET, array, inputs
 from tests.core.test_captures import gated, swin, t5
-from tests.support.absent_gpu import compile_for_h100
+from tests.support.absent_gpu import absent_h100s, compile_for_h100
+from tests.support.host_devices import make_mesh
 
 pytestmark = test_compile.pytestmark
 
@@ -77,3 +78,19 @@ def test_it_neither_spills_nor_waits_for_each_matmul(backend, name):
     # The tiles of Ampere's forward kernel are for other cards, on which test_compile_ampere.py checks it.
     spills = {kernel: size for kernel, size in report.spill_bytes.items() if "forward_mma" not in kernel}
     assert not report.serialized and max(spills.values()) <= SPILL_BUDGET, spills
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_trained_table_stays_on_the_kernels_where_a_mesh_is_set(kind):
+    def loss(x, table):
+        score_mod = lambda s, b, h, i, j: s + jax.nn.relu(table[h, jnp.clip(j - i, -8, 8) + 8])
+        output = pallas_flash.dot_product_attention(x, x, x, score_mod=score_mod, implementation="hopper")
+        return output.sum(dtype=jnp.float32)
+
+    mesh = make_mesh(kind, absent_h100s(2), batch=2)
+    x = jax.ShapeDtypeStruct((2, 256, 2, 64), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P("batch")))
+    table = jax.ShapeDtypeStruct((2, 17), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
+    with jax.set_mesh(mesh):
+        program = jax.jit(jax.grad(loss, (0, 1))).trace(x, table)
+        program.lower()
+    assert "flash_operand_gradient" in str(program.jaxpr)

@@ -111,6 +111,8 @@ def _apply(equation: Any, inputs: list[Lazy]) -> list[Lazy]:
     types = [variable.aval for variable in equation.outvars]
     if name in _CALLS:
         return _call(equation, inputs)
+    if name == "reshard":  # JAX puts it into a derivative that is taken under a mesh.
+        return inputs
     if name == "cond":  # Neighbouring scores take different branches, so all are computed.
         branches = [_run(branch, inputs[1:]) for branch in parameters["branches"]]
         elements = [_elementwise("select_n", [inputs[0], *x], x[0]) for x in zip(*branches, strict=True)]
