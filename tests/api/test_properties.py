@@ -9,9 +9,12 @@ import random
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
+from tests.core import test_block_mask
+from tests.core.test_captures import squashed, t5
 from tests.support import harness
-from tests.support.backends import Place, quick, runs_on
+from tests.support.backends import Place, also_interpreted, ampere_on_hopper, quick, runs_on
 from tests.support.inputs import (
     Case,
     blocky_mask,
@@ -114,3 +117,36 @@ def test_random_case(case, backend, request):
         request.applymarker(pytest.mark.xfail(reason=KNOWN[case.name]))
     print(case)
     harness.check(case, backend)
+
+
+def random_sparse_case(seed):
+    """A `BlockMask`, with a trained table or a traced window and cap, and other features."""
+    rng = random.Random(f"sparse-{seed}")
+    T, S, N = rng.randint(20, 260), rng.randint(70, 260), rng.choice([1, 2])
+    traced = lambda value: np.array(value, np.float32 if isinstance(value, float) else np.int32)
+    options = random_features(rng, 1, T, S) | rng.choice(
+        [
+            {"score_mod": Partial(t5, normal((16, N), jnp.float32)), "wrt": ["score_mod"]},
+            {"score_mod": Partial(squashed, normal("NS", jnp.float32, deviation=0.3)), "wrt": ["score_mod"]},
+            {"local_window_size": traced(rng.randint(20, S)), "logits_soft_cap": traced(rng.uniform(1, 30))},
+        ]
+    )
+    options |= {"precise_backward": rng.random() < 0.5, "return_residual": True}
+    size, H = (
+        (rng.choice([50, 64, 256]), rng.choice([16, 64, 70])),
+        rng.choice([64, 128, 8 * rng.randint(1, 64)]),
+    )
+    return test_block_mask.sparse(
+        f"seed-{seed}", size, rng.randint(1, 4), (1, N), T=T, S=S, N=N, K=1, H=H, **options
+    )
+
+
+@ampere_on_hopper("seed-0")
+@quick(xla=["seed-0"])
+@also_interpreted
+@pytest.mark.parametrize(
+    ("case", "indices", "size"), [random_sparse_case(seed) for seed in range(SEEDS // 4)]
+)
+def test_random_sparse_case(case, indices, size, backend):
+    print(case)
+    test_block_mask.check(case, indices, size, backend)
