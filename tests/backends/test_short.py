@@ -46,7 +46,7 @@ def each(*values):
     return np.resize(int32(*values), 5)
 
 
-@quick(hopper=["shared-bias", "scalars-on-one-token"])
+@quick(hopper=["shared-bias", "cap-on-one-token"])
 @kernels_only
 @over(
     Case(
@@ -92,6 +92,7 @@ def each(*values):
         return_residual=True,
         wrt=["bias"],
     ),
+    Case("cap-on-one-token", B=3, T=1, logits_soft_cap=np.array(2, np.float32), return_residual=True),
     Case("dropout", B=3, T=16, N=3, dropout_rate=0.3, dropout_rng=random_key(), segment_ids=documents(3)),
     Case(
         "functions",
