@@ -18,6 +18,7 @@ from jax.extend import core as jax_core
 from jax.interpreters import partial_eval
 
 from pallas_flash.core.features.functions import Program
+from pallas_flash.core.unsharded import bind
 from pallas_flash.core.verdicts import floats, intervals, logic, lookups, operations
 from pallas_flash.core.verdicts.grid import Grid
 from pallas_flash.core.verdicts.intervals import Interval, UnboundedError
@@ -116,7 +117,7 @@ class Interpreter:
 
 def _evaluate(equation: Any, terms: Sequence[Exact]) -> list[Exact]:
     side = next((term.side for term in terms if term.side is not Side.NEITHER), Side.NEITHER)
-    evaluate = functools.partial(operations.bind, equation)
+    evaluate = functools.partial(bind, equation)
     if side is not Side.NEITHER:
         evaluate = jax.vmap(evaluate, [0 if term.side is side else None for term in terms])
     return [Exact(values, side) for values in evaluate(*(term.values for term in terms))]

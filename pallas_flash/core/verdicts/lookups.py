@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_flash.core.unsharded import bind
 from pallas_flash.core.verdicts import integers, intervals
 from pallas_flash.core.verdicts.intervals import Interval, UnboundedError
-from pallas_flash.core.verdicts.operations import bind
 
 NAMES = ("dynamic_slice", "gather")
 

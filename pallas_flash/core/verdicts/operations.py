@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_flash.core.unsharded import bind
 from pallas_flash.core.verdicts import floats, integers, intervals, logic
 from pallas_flash.core.verdicts.intervals import Interval, UnboundedError, is_float
 
@@ -67,13 +68,6 @@ _ARITHMETIC: dict[str, dict[str, Rule]] = {
     **{f"{kind}{bits}": _ON_INTEGERS for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **dict.fromkeys(("bfloat16", "float16", "float32", "float64"), _ON_FLOATS),
 }
-
-
-def bind(equation: Any, *operands: Any) -> list[Array]:
-    """Evaluates an equation on ordinary values."""
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
 
 
 def check_types(equation: Any) -> None:

@@ -111,7 +111,7 @@ def _apply(equation: Any, inputs: list[Lazy]) -> list[Lazy]:
     types = [variable.aval for variable in equation.outvars]
     if name in _CALLS:
         return _call(equation, inputs)
-    if name == "reshard":  # JAX puts it into a derivative that is taken under a mesh.
+    if name == "reshard":  # JAX puts it into the derivative of a function that was traced on an Auto mesh.
         return inputs
     if name == "cond":  # Neighbouring scores take different branches, so all are computed.
         branches = [_run(branch, inputs[1:]) for branch in parameters["branches"]]
