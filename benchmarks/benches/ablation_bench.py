@@ -134,5 +134,8 @@ _PATCHES: dict[str, Callable[[], Patch]] = {
     "direct additions to dQ": lambda: _choosing(
         lambda usual, *_: (usual[0], usual[1]._replace(staged=False))
     ),
+    "separate passes over dQ": lambda: _choosing(
+        lambda usual, *_: (usual[0], usual[1]._replace(recycles=False))
+    ),
 }
 _CAUSAL_ONLY = ("tiles in natural order", "no skipping on the diagonal")

@@ -16,6 +16,7 @@ VARIANTS = {
     "software exp2": "forward",
     "backward steps of 64 rows": "train",
     "direct additions to dQ": "train",
+    "separate passes over dQ": "train",
 }
 
 

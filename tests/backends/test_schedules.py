@@ -1,12 +1,18 @@
 """Calls whose shapes change how the tiled kernels divide their work."""
 
+import functools
+from unittest import mock
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_flash
+from pallas_flash import Config
 from pallas_flash.backends.gpu.common.passes import backward_pass, operand_pass, split_keys
 from pallas_flash.backends.gpu.hopper.backward import configs as backward_configs
-from pallas_flash.backends.gpu.hopper.backward import order
+from pallas_flash.backends.gpu.hopper.backward import kernel, order
 from tests.support import harness
 from tests.support.backends import hardware_only, kernels_only, quick
 from tests.support.inputs import Case, blocky_mask, documents, int32, normal, over, random_key
@@ -102,6 +108,60 @@ def test_without_a_relay(case, backend, monkeypatch):
         pytest.skip("has no relay")
     monkeypatch.setattr(backward_configs, "_relays", lambda fitting: False)
     harness.check(case, backend)
+
+
+def recycle_every_call(monkeypatch, room):
+    monkeypatch.setattr(backward_configs, "_has_work_to_recycle", lambda *_: True)
+    monkeypatch.setattr(backward_configs, "_has_heads_to_recycle", lambda *_: True)
+    monkeypatch.setattr(backward_pass, "even_sections", lambda *_: 1)
+    monkeypatch.setattr(order, "even_sections", lambda *_: 1)
+    monkeypatch.setattr(order, "heads_under_way", lambda schedule: min(room, schedule.heads))
+
+
+@quick(hopper=["groups", "third-warpgroup"])
+@kernels_only
+@over(
+    Case("groups", B=3, T=150, N=2, K=1, H=128, is_causal=True),
+    Case("third-warpgroup", T=270, S=130, N=3, H=40, is_causal=True, scale=np.float32(0.2)),
+    Case("two-spans", T=250, S=300, N=3, H=64),
+    Case("72-float16", B=2, T=203, N=2, H=72, dtype=jnp.float16, key_value_seq_lengths=int32(150, 0)),
+    Case("deterministic", B=3, T=260, N=1, H=128, is_causal=True, deterministic_backward=True),
+    Case("mask-bias", T=304, N=3, H=96, mask=blocky_mask("1NTS"), bias=normal("1NTS"), wrt=["bias"]),
+    Case("shared-keys", T=150, N=3, H=128, config=Config(backward_block_q=32, backward_block_kv=64)),
+)
+def test_recycled_sums(case, backend, monkeypatch):
+    """As many long heads run. With room for two, later ones have to wait."""
+    if backend.name != "hopper":
+        pytest.skip("does not recycle")
+    recycle_every_call(monkeypatch, room=2)
+    with mock.patch.object(kernel, "initial_progress", wraps=kernel.initial_progress) as used:
+        harness.check(case, backend)
+    assert used.called
+
+
+@hardware_only
+@pytest.mark.parametrize(("length", "size", "causal"), [(4096, 128, True), (2500, 64, False)])
+def test_recycling_changes_no_bit(length, size, causal, backend, monkeypatch):
+    """With more heads than the workspace holds and all multiprocessors at work, against separate passes."""
+    if backend.name != "hopper":
+        pytest.skip("does not recycle")
+    *inputs, d_output = jax.random.normal(jax.random.key(0), (4, 4, length, 16, size), jnp.bfloat16)
+    options = {"implementation": "hopper", "is_causal": causal, "deterministic_backward": True}
+    assert "spare warps" in str(pallas_flash.explain(*inputs, **options))
+
+    def compiled():
+        attend = functools.partial(pallas_flash.dot_product_attention, **options)
+        return jax.jit(lambda inputs, d_output: jax.vjp(attend, *inputs)[1](d_output))
+
+    recycling = compiled()
+    runs = [recycling(inputs, d_output) for _ in range(backend.repeats)]
+    monkeypatch.setattr(backward_configs, "_has_heads_to_recycle", lambda *_: False)
+    monkeypatch.setattr(order, "count_sums", lambda *_: 1)
+    jax.clear_caches()
+    assert "spare warps" not in str(pallas_flash.explain(*inputs, **options))
+    expected = compiled()(inputs, d_output)
+    for gradients in runs:
+        assert all(map(jnp.array_equal, gradients, expected))
 
 
 @quick(hopper=["offsets"])

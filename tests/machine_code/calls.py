@@ -122,6 +122,7 @@ HOPPER = {
     "256-one-pass": Training(inputs(LENGTH, 256), {"traced": {"bias": array(1, 16, LENGTH, LENGTH)}}),
     "whole-heads": Training(crossed(197, 197, 64, batch=64), {}),
     "reused-workspace": Training(crossed(512, 512, 128, batch=128), {}),
+    "few-heads": Training(crossed(8192, 8192, 128), CAUSAL),
     "packed-heads": Forward(inputs(1000, 128, heads=12), CAUSAL),
     "software-exp2": Forward(inputs(LENGTH, 64), {"config": pallas_flash.Config(software_exp2=0.25)}),
     "paged-prefill": Serving(2048, {}, page_size=16),

@@ -317,8 +317,8 @@ def counters():
         counter, turns, seen = outputs
 
         def count():
-            seen[0] = scheduler._increment(counter)
-            seen[1] = scheduler._increment(counter)
+            seen[0] = scheduler.increment(counter)
+            seen[1] = scheduler.increment(counter)
             seen[2] = sums._acquire(turns.at[0])
             sums.signal(turns.at[1])
 

@@ -24,6 +24,15 @@ _RAGGED = "tests.cache.test_ragged"
 TESTED_ELSEWHERE = {
     "tests.api.test_conformance.test_deterministic_backward": ["ampere.grid.run"],
     "tests.api.options.test_precise_backward.test_d_query_is_accurate": ["common.tile.sum_of_16_bits"],
+    "tests.backends.test_schedules.test_recycled_sums": [
+        "hopper.backward.recycler.Recycler._count_zeros",
+        "hopper.backward.recycler.Recycler._wait_for_reports",
+        "hopper.backward.recycler.Recycler.join_in",
+        "hopper.backward.recycler.Recycler.report",
+        "hopper.backward.recycler.Recycler.wait_for_zeros",
+        "hopper.backward.strips.round_to",
+        "hopper.backward.strips.zero",
+    ],
     "tests.backends.test_wide.test_heads_above_256": ["ptx.sums.put", "ptx.sums.take"],
     "tests.core.test_captures.test_gradients": [
         "common.user_functions.scatter.add_floats",

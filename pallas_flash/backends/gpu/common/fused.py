@@ -23,6 +23,7 @@ from pallas_flash.core.problem import Cotangents, Gradients, Problem, Result, Wa
 _REMARKS = {
     "parts": (1, "with its keys split into {} parts"),
     "relay": (False, "with dQ rounded in the kernel"),
+    "recycles": (False, "with dQ rounded by spare warps"),
     "two_pass": (False, "with dS passed on through a workspace"),
     "stages_operand": (False, "with its bias in shared memory"),
 }

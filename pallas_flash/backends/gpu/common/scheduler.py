@@ -132,7 +132,7 @@ class Queue:
         return _run(schedule, self._receive, work, state)
 
     def _draw(self, counter: Ref, number: Array) -> Array:
-        ticket = _increment(counter)
+        ticket = increment(counter)
         self.tickets[self.pipeline.acquire(number)] = ticket
         self.pipeline.ready.arrive(number)
         return ticket
@@ -172,7 +172,7 @@ def _increment_twin(counter: Ref) -> Any:
 
 
 @with_twin(_increment_twin)
-def _increment(counter: Ref) -> Any:
+def increment(counter: Ref) -> Any:
     text = """.reg .pred p; setp.eq.b32 p, $lane, 0; mov.b32 $out, 0;
         @p atom.relaxed.gpu.global.add.s32 $out, [$counter], 1;"""
     return uniform(ptx(text, INT, lane=lane_index(), counter=counter))

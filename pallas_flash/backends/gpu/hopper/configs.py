@@ -59,7 +59,8 @@ def choose_tiles(problem: Problem, options: Options) -> tuple[ForwardTiles, Back
         parts = split_keys.parts_for(problem, forward.block_q, forward.heads, multiprocessors)
         forward = forward._replace(parts=parts)
     backward = wide.two_pass_tiles(fitting, multiprocessors)
-    return forward, backward or backward_configs.choose(fitting, multiprocessors)
+    target = options.target._replace(multiprocessors=multiprocessors)
+    return forward, backward or backward_configs.choose(fitting, target, options.deterministic)
 
 
 def _multiprocessors(target: Target) -> int:

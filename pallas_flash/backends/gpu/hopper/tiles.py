@@ -38,6 +38,7 @@ class BackwardTiles(NamedTuple):
     )
     turns: bool = False  # Whether the warpgroups that own keys take turns at the exponentials.
     relay: bool = False  # Whether the kernel begins and rounds dQ itself.
+    recycles: bool = False  # Whether spare warps do so instead, for whole heads.
     whole_heads: bool = False  # Whether one block takes all of a head's tiles, and so a relay waits for none.
     stages_operand: bool = False  # Whether a bias arrives with the queries, in the place of its dS.
     two_pass: bool = False  # Whether dS goes to a workspace, from which another kernel computes dQ.

@@ -141,19 +141,27 @@ def warpgroups_for(computing: int, lone_warps: int = 1) -> int:
     return computing + (lone_warps if private.is_interpreting() else 1)
 
 
-def specialize(warpgroups: int, compute: Callable[[], None], *lone_warps: Callable[[], None]) -> None:
+def specialize(
+    warpgroups: int,
+    compute: Callable[[], None],
+    *lone_warps: Callable[[], None],
+    spare_warps: Callable[[], None] | None = None,
+) -> None:
     """Runs `compute` on the first `warpgroups`, and each other role on one warp with few registers."""
-    specialize_unevenly([(warpgroups, register_budget(warpgroups)[0], compute)], *lone_warps)
+    roles = [(warpgroups, register_budget(warpgroups)[0], compute)]
+    specialize_unevenly(roles, *lone_warps, spare_warps=spare_warps)
 
 
 def specialize_unevenly(
     roles: Sequence[tuple[int, int, Callable[[], None]]],
     *lone_warps: Callable[[], None],
+    spare_warps: Callable[[], None] | None = None,
     loader: Callable[[], None] | None = None,
 ) -> None:
     """For each role of whole warpgroups: how many have it, the registers of a thread, and what they run.
 
-    The last warpgroup has a warp for each of `lone_warps`, or runs `loader` as a whole.
+    The last warpgroup has a warp for each of `lone_warps`, and its others run `spare_warps`. Or it runs
+    `loader` as a whole.
     """
     warpgroups = sum(count for count, _, _ in roles)
     at_launch = _registers_at_launch(warpgroups)
@@ -171,6 +179,8 @@ def specialize_unevenly(
         own = warpgroup_index() - warpgroups if private.is_interpreting() else warp_index()
         for index, role in enumerate(lone_warps):
             pl.when(own == index)(role)
+        if spare_warps is not None:
+            pl.when(own >= len(lone_warps))(spare_warps)
 
     first = 0
     for count, registers, run in roles:

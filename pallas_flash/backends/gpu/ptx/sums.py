@@ -1,7 +1,7 @@
 """Float32 sums in global memory, to which many blocks add tiles.
 
 A tile is kept in the order of its registers: by warp, then by group of 8 columns, then by lane. Every
-access is then 512 contiguous bytes for a warp, and no warp waits for another. Only `load` can read it.
+access is then 512 contiguous bytes for a warp, and no warp waits for another.
 """
 
 import jax
@@ -124,9 +124,16 @@ def wait_for_at_least(count: Ref, needed: Array, seen: Array) -> None:
     lax.while_loop(lambda seen: seen < needed, lambda _: _acquire(count) & MOST_COUNTED - 1, seen)
 
 
-def wait_for_count(count: Ref, mine: Array) -> None:
+def wait_for_count(count: Ref, mine: Array | int) -> None:
     """Waits until `mine` earlier contributions to a sum have been counted in `count`."""
     lax.while_loop(lambda seen: seen != mine, lambda _: _acquire(count), _acquire(count))
+
+
+def sleep_until(count: Ref, needed: int) -> None:
+    """Like `wait_for_count`, for a long wait beside warps that compute."""
+    text = f""".reg .pred p; .reg .b32 seen; again: ld.acquire.gpu.global.s32 seen, [$count];
+        setp.ne.s32 p, seen, {needed}; @p nanosleep.u32 1000; @p bra.uni again;"""
+    ptx(text, count=count)
 
 
 def _signal_twin(count: Ref) -> None:

@@ -79,6 +79,7 @@ class Outputs(NamedTuple):
     d_value: Ref
     counter: Ref
     counts: Ref  # For each block of dQ and each warp, how many tiles have added to it, if any waits for that.
+    progress: Ref = None  # Of whole heads, if the kernel rounds and zeroes their sums on the side.
 
 
 def count_terms(problem: Problem) -> int:
@@ -123,10 +124,12 @@ def run(
     deterministic: bool,
     rounds: bool = False,
     staged: Staged | None = None,
+    progress: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """`start` launches the kernel, of which `warpgroups` add to dQ.
 
-    Returns dQ if the kernel `rounds` it and else the workspace, and then dK and dV.
+    Returns dQ if the kernel's steps round it (`rounds`) or it keeps `progress`, and else the workspace. Then
+    come dK and dV.
     """
     problem, descales = given.problem, given.descales
     query, key, value, d_output = map(flat_batch, (problem.query, problem.key, problem.value, given.d_output))
@@ -145,12 +148,14 @@ def run(
         places if is_shared and deterministic else None,
         visitors if is_shared and rounds else None,
     )
-    d_query = jax.ShapeDtypeStruct(query.shape, dtype) if rounds else None
-    workspace, d_query, d_key, d_value, _, _ = start(
+    d_query = jax.ShapeDtypeStruct(query.shape, dtype) if rounds or progress is not None else None
+    gradients = d_query, partial_sums(key), partial_sums(value)
+    workspace, d_query, d_key, d_value, *_ = start(
         Inputs(query, key, value, d_output, terms, rules, descales, lists, places, visitors, staged),
-        Outputs(workspace, d_query, partial_sums(key), partial_sums(value), schedule.counter(), counts),
+        Outputs(workspace, *gradients, schedule.counter(), counts, progress),
     )
-    return d_query if rounds else workspace, summed_over_heads(d_key, key), summed_over_heads(d_value, value)
+    d_query = workspace if d_query is None else d_query
+    return d_query, summed_over_heads(d_key, key), summed_over_heads(d_value, value)
 
 
 def summed_over_heads(x: Array, like: Array) -> Array:

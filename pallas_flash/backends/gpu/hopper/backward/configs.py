@@ -3,18 +3,20 @@
 import functools
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_flash.backends.gpu.common import staging
 from pallas_flash.backends.gpu.common.limits import Fitting, describe_backward, even_block
-from pallas_flash.backends.gpu.common.passes.backward_pass import count_terms
+from pallas_flash.backends.gpu.common.passes import backward_pass
 from pallas_flash.backends.gpu.hopper import tables
-from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS, fits_three, scratch
-from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles
+from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS, d_query_pieces, fits_three, scratch
+from pallas_flash.backends.gpu.hopper.tiles import CACHE_BYTES, BackwardTiles
 from pallas_flash.backends.gpu.ptx import sums
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
 from pallas_flash.backends.gpu.ptx.launch import register_budget
 from pallas_flash.backends.gpu.ptx.shared import round_up
+from pallas_flash.core.config import Target
 from pallas_flash.core.problem import Problem
 
 _RELAY_KEYS = 1024  # For a query, on average. With more, a relay costs more than the passes that it saves.
@@ -25,20 +27,24 @@ _MOST_PADDED = 1.02  # Over the number of queries. Padding costs time, and memor
 _FEW_QUERIES = 256  # Of all heads in a group.
 
 
-def choose(fitting: Fitting, multiprocessors: int) -> BackwardTiles:
-    table = next(_choices(fitting, multiprocessors))
+def choose(fitting: Fitting, target: Target, deterministic: bool) -> BackwardTiles:
+    recycles = _has_work_to_recycle(fitting, deterministic) and _has_heads_to_recycle(fitting.problem, target)
+    relays = _relays(fitting) and not recycles
+    table = next(_choices(fitting, target.multiprocessors, relays))
     if table.shares_keys and sum(fitting.sizes) <= tables.LOPSIDED_SIZES:
         table = tables.LOPSIDED_BACKWARD
-    tiles = _fitted(table, fitting)
-    return tiles._replace(whole_heads=_takes_whole_heads(tiles, fitting, multiprocessors))
+    tiles = _fitted(table, fitting, relays)
+    recycles &= len({piece.num_queries for piece in d_query_pieces(fitting.sizes[0], tiles)}) == 1
+    whole_heads = _takes_whole_heads(tiles, fitting, target.multiprocessors)
+    return tiles._replace(recycles=recycles, whole_heads=whole_heads)
 
 
-def _choices(fitting: Fitting, multiprocessors: int) -> Iterator[BackwardTiles]:
+def _choices(fitting: Fitting, multiprocessors: int, relays: bool) -> Iterator[BackwardTiles]:
     """With few tiles the longest sets the time, and then steps should line up with the diagonal."""
     problem = fitting.problem
-    if _relays(fitting) and problem.num_keys > 128:
+    if relays and problem.num_keys > 128:
         yield from (row.tiles for row in tables.matches(tables.RELAY_BACKWARD, fitting))
-    if _relays(fitting) or problem.num_queries * problem.group_size <= _FEW_QUERIES:
+    if relays or problem.num_queries * problem.group_size <= _FEW_QUERIES:
         yield from (row.tiles for row in tables.matches(tables.BRIEF_BACKWARD, fitting))
     for row in tables.matches(tables.BACKWARD, fitting):
         tiles = problem.total_heads * pl.cdiv(problem.num_keys, row.tiles.block_kv)
@@ -59,6 +65,25 @@ def _relays(fitting: Fitting) -> bool:
     return is_local or (band.typical_keys <= _RELAY_KEYS and is_cheap)
 
 
+def _has_work_to_recycle(fitting: Fitting, deterministic: bool) -> bool:
+    """The spare warps keep up only if dQ takes long enough. The semaphores leave one of the three."""
+    problem, rules, size = fitting.problem, fitting.problem.rules, max(fitting.sizes)
+    if size > 128 or problem.query.dtype == jnp.float32 or problem.num_queries < _RELAY_KEYS:
+        return False
+    if deterministic:
+        return not rules.masks and rules.band.typical_keys >= 2 * _RELAY_KEYS
+    # A relay without a third warpgroup loses from an earlier length on.
+    least = _RELAY_KEYS if size > 96 and rules.band.left is None else _RELAY_KEYS + 1
+    return rules.band.typical_keys >= least and not any(mask.is_local for mask in rules.masks)
+
+
+def _has_heads_to_recycle(problem: Problem, target: Target) -> bool:
+    """Nothing overlaps the zeroing of the heads that start together, nor the rounding of the last."""
+    schedule = backward_pass.schedule_for(problem, 128, target, CACHE_BYTES, True)
+    together = max(schedule.section, pl.cdiv(schedule.blocks, schedule.tiles))
+    return schedule.sequences == 1 and schedule.heads >= 2 * together
+
+
 def _takes_whole_heads(tiles: BackwardTiles, fitting: Fitting, multiprocessors: int) -> bool:
     """That needs heads enough to keep the multiprocessors about equally busy."""
     problem = fitting.problem
@@ -68,20 +93,20 @@ def _takes_whole_heads(tiles: BackwardTiles, fitting: Fitting, multiprocessors: 
     return tiles.relay and not tiles.staged and problem.num_keys > tiles.block_kv and is_even and fits
 
 
-def _fitted(table: BackwardTiles, fitting: Fitting) -> BackwardTiles:
+def _fitted(table: BackwardTiles, fitting: Fitting, relays: bool) -> BackwardTiles:
     problem, sizes = fitting.problem, fitting.sizes
     # Warpgroups can share keys only if each gets a panel of dK and of dV.
     block_kv = fitting.field("backward_block_kv", table.block_kv, (64, 128) if min(sizes) > 64 else (128,))
     step = 16 if block_kv == 128 else 32  # Where they divide the queries, each needs a multiple of 16.
     usual = _even_block_q(table, problem) // step * step
     block_q = fitting.field("backward_block_q", usual, range(32, 129, step))
-    tiles = table._replace(block_q=block_q, block_kv=block_kv, relay=block_kv == 128 and _relays(fitting))
+    tiles = table._replace(block_q=block_q, block_kv=block_kv, relay=block_kv == 128 and relays)
     # Long documents lose more by the tiles for brief jobs than short ones gain.
     if problem.rules.masks and max(sizes) > 64:
         tiles = tiles._replace(key_stages=1, exchange_stages=2, staged=not tiles.shares_keys)
     options = [_with_exchange(x, problem) for x in _ever_smaller(tiles, sizes)]
     described, available = describe_backward(tiles), register_budget(WARPGROUPS)[0]
-    shared = functools.partial(scratch, num_terms=count_terms(problem), waits=True)
+    shared = functools.partial(scratch, num_terms=backward_pass.count_terms(problem), waits=True)
     tiles = fitting.first_to_fit(options, shared, described)
     fitting.check_registers((sum(sizes) // 2 + block_q) * block_kv // 128, available, described)
     return tiles

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from pallas_flash.backends.gpu.common.passes.backward_pass import Head, KeyBlock
 from pallas_flash.backends.gpu.common.passes.query_gradient import Piece
 from pallas_flash.backends.gpu.common.scheduler import Job
+from pallas_flash.backends.gpu.hopper.backward.recycler import Recycler
 from pallas_flash.backends.gpu.hopper.backward.semaphore import FIRST, LAST, MIDDLE, role_at
 from pallas_flash.backends.gpu.hopper.backward.steps import Steps
 from pallas_flash.backends.gpu.ptx import copies, direct, sums, wgmma
@@ -104,6 +105,8 @@ class DQueryWarpgroup:
         done, _ = self.kernel.for_each_step(tile, functools.partial(self.visit, tile, keys), done, None)
         if not has_two_slots:
             pipeline.release(job.number)
+        if self.kernel.tiles.recycles:
+            Recycler(self.kernel).report(job, later_stores=0)
         return done
 
     def visit(self, tile: KeyBlock, keys: Matrix, head: Head, step: Array, item: Array, _: None) -> None:

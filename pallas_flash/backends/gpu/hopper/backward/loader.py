@@ -1,6 +1,7 @@
 """The warp that loads a job's keys and values, and then the queries, row terms and dO of each step."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,25 +12,27 @@ from pallas_flash.backends.gpu.common.passes.backward_pass import BackwardKernel
 from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
 from pallas_flash.backends.gpu.hopper.tiles import BackwardTiles
 from pallas_flash.backends.gpu.ptx import copies
-from pallas_flash.backends.gpu.ptx.assembly import Ref
+from pallas_flash.backends.gpu.ptx.assembly import Ref, nothing
 from pallas_flash.backends.gpu.ptx.barriers import Pipeline
 from pallas_flash.backends.gpu.ptx.shared import Buffer
 
 type _Kernel = BackwardKernel[Any, BackwardTiles]
 
 
-def run(kernel: _Kernel, jobs: Schedule) -> None:
-    load = functools.partial(_load, kernel)
+def run(kernel: _Kernel, jobs: Schedule, admit: Callable[[Job], None] = nothing) -> None:
+    """`admit` waits until a job may start."""
+    load = functools.partial(_load, kernel, admit)
     kernel.shared.queue.lead(jobs, kernel.outputs.counter, load, jnp.int32(0))
 
 
-def _load(kernel: _Kernel, job: Job, done: Array) -> Array:
+def _load(kernel: _Kernel, admit: Callable[[Job], None], job: Job, done: Array) -> Array:
     inputs, shared, tile = kernel.inputs, kernel.shared, kernel.key_block(job)
     band = kernel.select(inputs.rules.band, tile.batch)
     sources = [kernel.key_tokens(ref, tile) for ref in (inputs.key, inputs.value)]
     if kernel.tiles.key_stages == 1:  # The slot will be busy until the previous dK and dV have left.
         for source in sources:
             copies.prefetch(source, kernel.tiles.block_kv)
+    admit(job)
 
     def load_keys() -> None:
         slot, ready = shared.key_pipeline.acquire(job.number), shared.key_pipeline.ready

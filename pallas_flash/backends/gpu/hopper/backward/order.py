@@ -52,7 +52,7 @@ def spaced(problem: Problem, schedule: Schedule) -> Schedule:
 
 
 def heads_under_way(schedule: Schedule) -> int:
-    """For how many of the schedule's heads a relay needs a sum of dQ at one time.
+    """For how many of the schedule's heads a relay or a recycler needs a sum of dQ at one time.
 
     A head waits for the one whose memory it takes. That one is in an earlier section, so its tiles have all
     been handed out, and nearly always have ended.

@@ -40,6 +40,7 @@ class Scratch(NamedTuple):
     semaphore: Semaphore | None  # If tiles of keys wait for each other.
     landing: Barriers
     queue: Queue
+    heads: Any = None  # For the recycler's twins: a `Pipeline` of the heads in the workspace.
 
 
 def scratch(
@@ -47,7 +48,7 @@ def scratch(
 ) -> Scratch:
     """`waits` says whether tiles of keys wait for each other."""
     piece, third = d_query_pieces(head_size, tiles)[0], int(tiles.third_warpgroup)
-    for_d_query, stages, has_operand = third or WARPGROUPS, tiles.stages, tiles.stages_operand
+    for_d_query, stages, has_operand = d_query_warpgroups(tiles), tiles.stages, tiles.stages_operand
     exchange = Buffer.declare(tiles.exchange_stages, tiles.block_q, tiles.block_kv, dtype)
     return Scratch(
         Buffer.declare(tiles.key_stages, tiles.block_kv, head_size, dtype),
@@ -70,6 +71,10 @@ def scratch(
         Barriers.declare(1, from_loader=1),
         Queue.declare(WARPGROUPS + third, lone_warps=Semaphore.WARPS * waits),
     )
+
+
+def d_query_warpgroups(tiles: BackwardTiles) -> int:
+    return 1 if tiles.third_warpgroup else WARPGROUPS
 
 
 def d_query_pieces(head_size: int, tiles: BackwardTiles) -> list[query_gradient.Piece]:
@@ -116,7 +121,7 @@ class Steps(BackwardKernel[Scratch, BackwardTiles]):
         return self.outputs.workspace.shape[0] < self.inputs.terms.shape[0]
 
     def row_of(self, tile: KeyBlock, head: Head) -> Array:
-        """Where the workspace has that sum. A relay's later heads take the rows of finished ones."""
+        """Where the workspace has that sum. Later heads may take the rows of finished ones."""
         if self.tiles.whole_heads:
             return block_index() * self.group_size + head.number - self.first_head(tile)
         number = self.sum_of(tile, head)

@@ -20,6 +20,7 @@ from pallas_flash.backends.gpu.common.passes.query_gradient import Piece
 from pallas_flash.backends.gpu.common.scheduler import Job
 from pallas_flash.backends.gpu.common.tile import zeros
 from pallas_flash.backends.gpu.hopper.backward.d_query import Destination, start_d_query
+from pallas_flash.backends.gpu.hopper.backward.recycler import Recycler
 from pallas_flash.backends.gpu.hopper.backward.steps import WARPGROUPS, Steps
 from pallas_flash.backends.gpu.ptx import copies, cp_async, direct, wgmma
 from pallas_flash.backends.gpu.ptx.assembly import TILE_ROWS
@@ -86,6 +87,8 @@ class Warpgroup(abc.ABC):
         if self.tiles.key_stages == 1:
             self.release_keys(job.number)
         self.report_before(now_done, done, later_stores=2 if kernel.inputs.descales is None else 0)
+        if self.tiles.recycles and not self.tiles.third_warpgroup:
+            Recycler(kernel).report(job, later_stores=2)
         return now_done
 
     def visit(self, held: _Keys, head: Head, number: Array, item: Array, total: _Sums) -> _Sums:
