@@ -126,7 +126,7 @@ def recycle_every_call(monkeypatch, room):
     Case("two-spans", T=250, S=300, N=3, H=64),
     Case("72-float16", B=2, T=203, N=2, H=72, dtype=jnp.float16, key_value_seq_lengths=int32(150, 0)),
     Case("deterministic", B=3, T=260, N=1, H=128, is_causal=True, deterministic_backward=True),
-    Case("mask-bias", T=304, N=3, H=96, mask=blocky_mask("1NTS"), bias=normal("1NTS"), wrt=["bias"]),
+    Case("bias", T=304, N=3, H=96, bias=normal("1NTS"), wrt=["bias"]),
     Case("shared-keys", T=150, N=3, H=128, config=Config(backward_block_q=32, backward_block_kv=64)),
 )
 def test_recycled_sums(case, backend, monkeypatch):

@@ -170,7 +170,11 @@ def test_format(arrays):
 @pytest.mark.parametrize(
     ("arrays", "options"),
     [
-        pytest.param(inputs(64, 128, heads=32), CAUSAL, id="two"),
+        pytest.param(
+            [*inputs(64, 128, heads=32)[:1], *inputs(512, 128)[1:3], *inputs(64, 128, heads=32)[3:]],
+            CAUSAL,
+            id="two",
+        ),
         pytest.param(inputs(1000, 128, heads=12), CAUSAL, id="three"),
         pytest.param(inputs(1000, 128, heads=12), CAPPED, id="three-capped"),
         pytest.param(inputs(1000, 64, heads=12), CAPPED, id="three-64-capped"),

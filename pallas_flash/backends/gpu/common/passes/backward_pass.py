@@ -128,8 +128,8 @@ def run(
 ) -> tuple[Array, Array, Array]:
     """`start` launches the kernel, of which `warpgroups` add to dQ.
 
-    Returns dQ if the kernel's steps round it (`rounds`) or it keeps `progress`, and else the workspace. Then
-    come dK and dV.
+    Returns dQ, or the workspace where `start` gives none, and then dK and dV. The kernel gets a dQ to write
+    if its steps round it (`rounds`), or if it keeps `progress`.
     """
     problem, descales = given.problem, given.descales
     query, key, value, d_output = map(flat_batch, (problem.query, problem.key, problem.value, given.d_output))

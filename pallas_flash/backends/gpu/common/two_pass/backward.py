@@ -58,7 +58,7 @@ def backward(
             for run in runs:
                 one_chunk = functools.partial(differentiate, inputs, run)
                 outputs = lax.fori_loop(jnp.int32(0), jnp.int32(run.chunks), one_chunk, outputs)
-        return outputs._replace(workspace=outputs.d_query.astype(dtype))  # Which `run` returns as dQ.
+        return outputs._replace(d_query=outputs.d_query.astype(dtype))
 
     return backward_pass.run(start, given, tiles, schedule, None, warpgroups=0, deterministic=False)
 

@@ -70,11 +70,13 @@ def _has_work_to_recycle(fitting: Fitting, deterministic: bool) -> bool:
     problem, rules, size = fitting.problem, fitting.problem.rules, max(fitting.sizes)
     if size > 128 or problem.query.dtype == jnp.float32 or problem.num_queries < _RELAY_KEYS:
         return False
+    if rules.masks:  # They may hide nearly all of the work.
+        return False
     if deterministic:
-        return not rules.masks and rules.band.typical_keys >= 2 * _RELAY_KEYS
+        return rules.band.typical_keys >= 2 * _RELAY_KEYS
     # A relay without a third warpgroup loses from an earlier length on.
     least = _RELAY_KEYS if size > 96 and rules.band.left is None else _RELAY_KEYS + 1
-    return rules.band.typical_keys >= least and not any(mask.is_local for mask in rules.masks)
+    return rules.band.typical_keys >= least
 
 
 def _has_heads_to_recycle(problem: Problem, target: Target) -> bool:
