@@ -13,6 +13,7 @@ pytestmark = test_compile.pytestmark
 
 SHORT = [f"{name} pass on the kernel for short sequences" for name in ("forward", "backward")]
 RELAY = "backward pass with dQ rounded in the kernel"
+RECYCLER = "backward pass with dQ rounded by spare warps"
 
 
 def explain(architecture, batch, queries, keys, **options):
@@ -28,7 +29,9 @@ def explain(architecture, batch, queries, keys, **options):
         ("sm_86", (64, 2, 64), {}, SHORT),
         ("sm_90", (64, 49, 49), {"config": pallas_flash.Config(block_kv=64)}, SHORT[1:]),
         ("sm_90", (64, 197, 197), {}, [RELAY]),
-        ("sm_90", (64, 8192, 8192), {}, []),
+        ("sm_90", (64, 8192, 8192), {}, [RECYCLER]),
+        ("sm_90", (1, 2048, 2048), {}, []),
+        ("sm_90", (64, 8192, 8192), {"mask_mod": lambda b, h, i, j: j <= i}, []),
         ("sm_90", (1, 65536, 65536), {"local_window_size": 64}, [RELAY]),
         ("sm_90", (1, 65536, 65536), {"local_window_size": 64, "query_offset": 5}, []),
         ("sm_90", (4, 64, 65536), {}, ["forward pass with its keys split into 4 parts"]),
