@@ -16,7 +16,9 @@ class Bench(TorchBench):
             raise NotImplementedError(f"not set up for {', '.join(sorted(lacking))}")
         self._score_mod, self._mask_mod = _user_functions(case)
         sizes = None, case.heads if case.pattern == "blocks" else None, case.length, case.kv_length
-        build = torch.compile(create_block_mask, dynamic=False)
+        # The option leaves the sorting of blocks to PyTorch's own kernel. Triton's takes minutes to compile.
+        options = {"triton.persistent_reductions": False}
+        build = torch.compile(create_block_mask, dynamic=False, options=options)
         self._build = functools.partial(build, self._mask_mod, *sizes, device=DEVICE)
         attend = functools.partial(
             torch.compile(flex_attention, dynamic=False),
