@@ -139,8 +139,9 @@ def _draw_real(canvas: Any, records: list[Record]) -> str:
             bars = {
                 row + 0.38 * number - 0.19: gains[x][number] for row, x in enumerate(own) if gains[x][number]
             }
-            drawn = axes.barh([*bars], [x - 1 for x in bars.values()], 0.34, left=1, color=color, label=label)
-            axes.bar_label(drawn, [f"{x:.{1 + (x < 2)}f}×" for x in bars.values()], padding=3, fontsize=8)
+            axes.barh([*bars], [x - 1 for x in bars.values()], 0.34, left=1, color=color, label=label)
+            for row, gain in bars.items():
+                axes.text(max(gain, 1), row, f" {gain:.{1 + (gain < 2)}f}×", va="center", fontsize=8)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.set_yticks(range(len(own)), own)
