@@ -253,6 +253,13 @@ def test_the_cases_launch_every_kernel_that_has_a_fingerprint(backend, monkeypat
     assert recorded and recorded - {"flash_allocate"} <= launched
 
 
+def test_the_cases_round_d_query_in_the_relay_and_in_the_recycler(monkeypatch):
+    monkeypatch.setattr("pallas_flash.dispatch.target.target_of", lambda _: CARDS["hopper"][1])
+    plain = [case for case in cases.cases_for("hopper") if isinstance(case, cases.Case) and not case.options]
+    explained = "".join(str(pallas_flash.explain(*case.draw()[:3])) for case in plain)
+    assert "dQ rounded in the kernel" in explained and "dQ rounded by spare warps" in explained
+
+
 def noting(names, kernel, *args, kernel_name, **options):
     names.add(kernel_name)
     return kernel(*args, kernel_name=kernel_name, **options)

@@ -47,6 +47,7 @@ CASES: tuple[Case | Step, ...] = (
     Step("a chunk over pages", (400, 290), (200, 200), (2, 1), only=("hopper",)),
     Step("latent heads", (300, 77), (2, 2), (16, 1), 384, latent_size=320, only=_OWN_KERNELS),
     Case("more tiles than multiprocessors", (8, 512, 384, 24, 24, 64), only=KERNELS),
+    Case("long heads on all multiprocessors", (1, 1024, 1024, 40, 40, 128), only=("hopper",)),
     Case(
         "two-CTA backward",
         (1, 520, 520, 2, 1, 128),
