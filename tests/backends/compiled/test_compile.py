@@ -33,10 +33,15 @@ def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def inputs(length, head_size, value_size=None, dtype=jnp.bfloat16, heads=16):
-    value_size = value_size or head_size
-    shapes = (heads, head_size), (4, head_size), (4, value_size), (heads, value_size)
-    return [array(8, length, *shape, dtype=dtype) for shape in shapes]
+def inputs(length, head_size, value_size=None, dtype=jnp.bfloat16, heads=16, keys=None):
+    value_size, keys = value_size or head_size, keys or length
+    shapes = (
+        (length, heads, head_size),
+        (keys, 4, head_size),
+        (keys, 4, value_size),
+        (length, heads, value_size),
+    )
+    return [array(8, *shape, dtype=dtype) for shape in shapes]
 
 
 def compile_training(arrays, trained=None, traced=None, **options):
@@ -170,11 +175,7 @@ def test_format(arrays):
 @pytest.mark.parametrize(
     ("arrays", "options"),
     [
-        pytest.param(
-            [*inputs(64, 128, heads=32)[:1], *inputs(512, 128)[1:3], *inputs(64, 128, heads=32)[3:]],
-            CAUSAL,
-            id="two",
-        ),
+        pytest.param(inputs(64, 128, heads=32, keys=512), CAUSAL, id="two"),
         pytest.param(inputs(1000, 128, heads=12), CAUSAL, id="three"),
         pytest.param(inputs(1000, 128, heads=12), CAPPED, id="three-capped"),
         pytest.param(inputs(1000, 64, heads=12), CAPPED, id="three-64-capped"),
