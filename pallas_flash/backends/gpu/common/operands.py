@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_flash.backends.gpu.ptx import private
-from pallas_flash.backends.gpu.ptx.assembly import Ref, inline, register_type, with_twin
+from pallas_flash.backends.gpu.ptx.assembly import Ref, inline, register_type, uniform, with_twin
 from pallas_flash.backends.gpu.ptx.barriers import divide
 from pallas_flash.core.operands import Shape, map_operands
 from pallas_flash.core.tile import Index
@@ -61,6 +61,11 @@ class Plane:
         return _gather(self.ref, origin or [0] * len(indices), indices, in_pairs)
 
 
+def preloaded[T](tree: T) -> T:
+    """Reads those of a tree's integer operands that are one number for the whole call."""
+    return map_operands(lambda ref: uniform(ref[(0,) * ref.ndim]) if ref.size == 1 else ref, tree)
+
+
 def select[T](tree: T, batch_shape: Shape, batch: Index, head: Index) -> T:
     """Narrows the refs in `tree` to one sequence and head: to a `Plane`, or to its value if a scalar."""
     coordinates: list[Index] = []
@@ -72,6 +77,8 @@ def select[T](tree: T, batch_shape: Shape, batch: Index, head: Index) -> T:
         return Plane(ref.at[tuple(i if size > 1 else 0 for i, size in zip(indices, ref.shape, strict=False))])
 
     def operand(ref: Ref) -> Any:
+        if not ref.shape:  # It is preloaded.
+            return ref
         plane = narrow(ref, batch, *coordinates, head)
         return plane.take(0, 0) if plane.shape == (1, 1) else plane
 

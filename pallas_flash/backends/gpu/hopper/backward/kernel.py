@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_flash.backends.gpu.common import operands
 from pallas_flash.backends.gpu.common.passes import backward_pass, query_gradient
 from pallas_flash.backends.gpu.common.passes.backward_pass import Given, Head, KeyBlock
 from pallas_flash.backends.gpu.common.scheduler import Job, Schedule
@@ -105,6 +106,11 @@ class _Kernel(Steps):
     in_order: bool  # Whether tiles add to each block of dQ in a fixed order.
 
     def run(self) -> None:
+        """All roles walk by the band, and would wait at each head if they read it from global memory."""
+        rules = dataclasses.replace(self.inputs.rules, band=operands.preloaded(self.inputs.rules.band))
+        dataclasses.replace(self, inputs=self.inputs._replace(rules=rules)).take_roles()
+
+    def take_roles(self) -> None:
         """All roles count the blocks of queries that have passed through the pipelines, over all jobs."""
         recycler = Recycler(self) if self.tiles.recycles else None
         admit, recycle = (recycler.wait_for_zeros, recycler.run) if recycler else (nothing, None)
