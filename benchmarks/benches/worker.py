@@ -18,7 +18,7 @@ class Worker(workers.Worker):
         environment = {
             "JAX_PLATFORMS": "cuda,cpu" if device == "gpu" else "cpu",
             "JAX_ENABLE_COMPILATION_CACHE": "false",  # A hit would pass for a compile time.
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            "TORCHINDUCTOR_COMPILE_THREADS": "4",
         }
         if case.may_be_portable:  # Or each worker of a wave would keep the autotuner's gigabytes.
             environment["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"

@@ -19,9 +19,12 @@ class Bench(TorchBench):
         # The option leaves the sorting of blocks to PyTorch's own kernel. Triton's takes minutes to compile.
         options = {"triton.persistent_reductions": False}
         build = torch.compile(create_block_mask, dynamic=False, options=options)
-        self._build = functools.partial(build, self._mask_mod, *sizes, device=DEVICE)
+        block = 64 if case.pattern == "tiles" else 128
+        self._build = functools.partial(build, self._mask_mod, *sizes, device=DEVICE, BLOCK_SIZE=block)
+        # The default tiles are for large blocks that are mostly visible, and cannot take blocks of 64.
+        mode = "max-autotune-no-cudagraphs" if case.pattern in ("image", "tiles") else None
         attend = functools.partial(
-            torch.compile(flex_attention, dynamic=False),
+            torch.compile(flex_attention, dynamic=False, mode=mode),
             score_mod=self._score_mod,
             enable_gqa=case.heads != case.kv_heads,
         )
