@@ -57,8 +57,11 @@ def test_one_tile_of_keys(case, backend):
     ),
     Case("deterministic-mask", T=400, mask=blocky_mask("1NTS"), deterministic_backward=True),
     Case("float32", T=200, S=300, N=1, dtype=jnp.float32),
+    Case("eight-tiles", T=1000, N=2, H=128),
 )
-def test_few_tiles_of_keys(case, backend):
+def test_few_tiles_of_keys(case, backend, monkeypatch):
+    """With a relay, as if there were heads enough for one."""
+    monkeypatch.setattr(backward_configs, "_would_queue", lambda *_: False)
     harness.check(case, backend)
 
 

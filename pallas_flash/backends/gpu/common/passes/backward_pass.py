@@ -91,7 +91,7 @@ def schedule_for(
     block_kv: int,
     target: Target,
     cache_bytes: int,
-    deterministic: bool,
+    waits: bool,
     single_heads: bool = False,
 ) -> Schedule:
     """If it takes that to fill the GPU, a group's heads and then the queries are split into parts."""
@@ -105,8 +105,8 @@ def schedule_for(
         any(not mask.is_local for mask in problem.rules.masks) and num_tiles >= target.multiprocessors
     )
     section = 1 if is_even else even_sections(heads, max(cache_bytes // head_bytes, 1 if is_scattered else 2))
-    # A tile that waits for earlier tiles must be able to count on their having started.
-    on_demand = deterministic or (not is_even and heads * num_tiles > target.multiprocessors)
+    # A tile that `waits` for earlier tiles must be able to count on their having started.
+    on_demand = waits or (not is_even and heads * num_tiles > target.multiprocessors)
     queries = problem.num_queries * problem.total_heads // heads
     most = problem.num_queries // (_QUERIES_PER_KEY * problem.num_keys)
     parts = count_parts(heads * num_tiles, target.multiprocessors, queries, most, _PART_OVERHEAD)

@@ -20,6 +20,7 @@ from pallas_flash.core.config import Target
 from pallas_flash.core.problem import Problem
 
 _RELAY_KEYS = 1024  # For a query, on average. With more, a relay costs more than the passes that it saves.
+_SHORT_QUEUE = 3  # Tiles of keys. Waiting for so few costs no more than another launch.
 _LISTED_PAIRS = 1 << 26  # Of a head. For more, a relay is not worth a list of blocks that only it needs.
 _OWN_SUMS_BYTES = 8 << 20  # Of dQ, if each block takes whole heads. More would leave the L2 cache.
 _GAIN_OF_WHOLE_HEADS = 1.15  # In speed, over a relay between blocks.
@@ -29,7 +30,7 @@ _FEW_QUERIES = 256  # Of all heads in a group.
 
 def choose(fitting: Fitting, target: Target, deterministic: bool) -> BackwardTiles:
     recycles = _has_work_to_recycle(fitting, deterministic) and _has_heads_to_recycle(fitting.problem, target)
-    relays = _relays(fitting) and not recycles
+    relays = _relays(fitting) and not recycles and not _would_queue(fitting.problem, target)
     table = next(_choices(fitting, target.multiprocessors, relays))
     if table.shares_keys and sum(fitting.sizes) <= tables.LOPSIDED_SIZES:
         table = tables.LOPSIDED_BACKWARD
@@ -63,6 +64,14 @@ def _relays(fitting: Fitting) -> bool:
     is_cheap = band.shows_each_query_a_key or problem.num_queries * problem.num_keys <= _LISTED_PAIRS
     is_local = any(mask.is_local for mask in problem.rules.masks)
     return is_local or (band.typical_keys <= _RELAY_KEYS and is_cheap)
+
+
+def _would_queue(problem: Problem, target: Target) -> bool:
+    """If all tiles start together, and at the same queries, a relay makes them wait at every step."""
+    if problem.rules.band.sides[0] is not None or any(mask.is_local for mask in problem.rules.masks):
+        return False
+    tiles, blocks = pl.cdiv(problem.num_keys, 128), pl.cdiv(problem.num_queries, 128)
+    return tiles > _SHORT_QUEUE and problem.total_heads * max(tiles, blocks) <= target.multiprocessors
 
 
 def _has_work_to_recycle(fitting: Fitting, deterministic: bool) -> bool:
