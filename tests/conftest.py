@@ -19,6 +19,7 @@ if not shutil.which("nvidia-smi") and not os.path.exists("/dev/nvidiactl"):
     # Spills depend on the version of ptxas, so the pinned one goes first.
     os.environ["PATH"] = f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin{os.pathsep}{os.environ['PATH']}"
 
+import jax
 import pytest
 
 from tests.support import backends
@@ -107,5 +108,9 @@ def pytest_runtest_setup(item):
 def backend(request):
     if reason := request.param.why_unavailable():
         pytest.skip(reason)
+    # JAX keeps a pass's trace for equal shapes, so a patch would go unseen, or outlive its test.
+    forget = jax.clear_caches if "monkeypatch" in request.fixturenames else lambda: None
+    forget()
+    request.addfinalizer(forget)
     with request.param.activated():
         yield request.param
