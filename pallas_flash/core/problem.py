@@ -70,6 +70,10 @@ class Rules:
         return self.band.is_open and not self.masks
 
     @property
+    def has_local_mask(self) -> bool:
+        return any(mask.is_local for mask in self.masks)
+
+    @property
     def computes_on_positions(self) -> bool:
         """Whether a mask does arithmetic of its own on them, such as dividing."""
         return bool(functions_in(self.masks))

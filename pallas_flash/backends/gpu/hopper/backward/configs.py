@@ -62,13 +62,12 @@ def _relays(fitting: Fitting) -> bool:
     if max(fitting.sizes) > 128 or pl.cdiv(problem.num_keys, 128) >= sums.MOST_COUNTED:
         return False
     is_cheap = band.shows_each_query_a_key or problem.num_queries * problem.num_keys <= _LISTED_PAIRS
-    is_local = any(mask.is_local for mask in problem.rules.masks)
-    return is_local or (band.typical_keys <= _RELAY_KEYS and is_cheap)
+    return problem.rules.has_local_mask or (band.typical_keys <= _RELAY_KEYS and is_cheap)
 
 
 def _would_queue(problem: Problem, target: Target) -> bool:
     """If all tiles start together, and at the same queries, a relay makes them wait at every step."""
-    if problem.rules.band.sides[0] is not None or any(mask.is_local for mask in problem.rules.masks):
+    if problem.rules.band.sides[0] is not None or problem.rules.has_local_mask:
         return False
     tiles, blocks = pl.cdiv(problem.num_keys, 128), pl.cdiv(problem.num_queries, 128)
     return tiles > _SHORT_QUEUE and problem.total_heads * max(tiles, blocks) <= target.multiprocessors

@@ -45,7 +45,7 @@ def spaced(problem: Problem, schedule: Schedule) -> Schedule:
     """The more heads are worked on together, the further apart the tiles of each one start."""
     work = _queries_of_a_job(problem, schedule) * problem.query.shape[-1]
     section = max(pl.cdiv(_LEAD * schedule.multiprocessors, work), schedule.section)
-    if any(mask.is_local for mask in problem.rules.masks):
+    if problem.rules.has_local_mask:
         # In a small last section, the first tiles of a long document would start late and end last.
         section = max(section, schedule.multiprocessors // _TILES_TOGETHER)
     return schedule._replace(section=even_sections(schedule.heads, section))
